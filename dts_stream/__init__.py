@@ -1,0 +1,1 @@
+"""Fill gaps in sensor streams with Diffusion-TS."""

@@ -1,0 +1,3 @@
+from dts_stream.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Gap patterns, scores and the report."""

@@ -1,0 +1,1 @@
+"""The `dts-stream` command."""

@@ -1,0 +1,38 @@
+"""The entry point. Each command lives in a module of its name, which loads torch or Beam late."""
+
+import importlib
+import logging
+import sys
+
+import click
+
+from dts_stream.errors import DtsError
+
+COMMANDS = ("demo", "evaluate", "train", "fill", "forecast", "generate", "run", "replay")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in COMMANDS:
+            return None
+        return importlib.import_module(f"dts_stream.cli.{name}").command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dts-stream")
+def cli() -> None:
+    """Fill gaps in sensor streams and files, and say how sure each fill is.
+
+    Start with `demo`, or with `evaluate` on an export of your own.
+    """
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    try:
+        cli(prog_name="dts-stream")
+    except (DtsError, OSError) as error:
+        sys.exit(f"error: {' '.join(str(error).split())}")

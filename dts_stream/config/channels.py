@@ -1,0 +1,21 @@
+"""The `[channels.NAME]` sections: what training is told about a channel, and the model keeps."""
+
+from typing import Literal
+
+from dts_stream.config.base import Section
+from dts_stream.errors import DtsError
+
+
+class ChannelConfig(Section, frozen=True):
+    """`min` and `max` bound estimates, never measurements. `period` is an angle's full turn."""
+
+    kind: Literal["gauge", "counter", "state", "angle"] = "gauge"
+    min: float | None = None
+    max: float | None = None
+    period: float = 360.0
+
+    def __post_init__(self) -> None:
+        if self.min is not None and self.max is not None and not self.min < self.max:
+            raise DtsError(f"min is {self.min}, but must be below max, {self.max}")
+        if not self.period > 0:
+            raise DtsError(f"period is {self.period}, but must be above 0")

@@ -1,0 +1,1 @@
+"""Diffusion-TS: network, prior, guidance, sampler and training. Knows no Beam or Kafka."""

@@ -1,0 +1,56 @@
+"""What a model call returns, and the estimate that stands in when it fails. Needs no torch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dts_stream.windows.gaps import next_measured, previous_measured, straight_line
+
+PART_NAMES = ("trend", "season", "residual")
+Z90 = 1.645
+_LARGEST = np.finfo(np.float64).max
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """float64 in the channels' own units; `lo` to `hi` is the 90% interval."""
+
+    value: np.ndarray  # (batch, time, channel), as are lo and hi
+    lo: np.ndarray
+    hi: np.ndarray
+    strength: np.ndarray  # (batch,) size of guidance's correction; 0 where none ran
+    residual: np.ndarray  # (batch,) the denoiser's error on measured values before it
+    parts: np.ndarray | None = None  # (batch, time, channel, 3), in the order of PART_NAMES
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...], parts: bool = False) -> "Estimate":
+        value, lo, hi = np.full((3, *shape), np.nan)
+        strength, residual = np.zeros((2, shape[0]))
+        split = np.full((*shape, len(PART_NAMES)), np.nan) if parts else None
+        return cls(value, lo, hi, strength, residual, split)
+
+    def put(self, rows: np.ndarray | slice, other: "Estimate") -> None:
+        """Overwrite these rows of the batch."""
+        for name in ("value", "lo", "hi", "strength", "residual"):
+            getattr(self, name)[rows] = getattr(other, name)
+        if self.parts is not None:
+            self.parts[rows] = np.nan if other.parts is None else other.parts
+
+
+def line_estimate(values: np.ndarray, own: slice) -> Estimate:
+    """A straight line over `values[:, own]`, with the interval of a Brownian bridge."""
+    observed, length = ~np.isnan(values), values.shape[1]
+    time = np.arange(length)[:, None]
+    before, after = previous_measured(observed), next_measured(observed)
+    since = np.where(before < 0, np.inf, time - before)[:, own]
+    until = np.where(after == length, np.inf, after - time)[:, own]
+    line = straight_line(values)
+    with np.errstate(all="ignore"):
+        # Between measurements g steps apart the line's squared steps sum to (change)² / g,
+        # whose mean is the variance of one step.
+        pairs = np.maximum(observed.sum(axis=1, keepdims=True) - 1, 1)
+        variance = np.square(np.diff(line, axis=1)).sum(axis=1, keepdims=True) / pairs
+        reach = np.nan_to_num(Z90 * np.sqrt(variance / (1 / since + 1 / until)))
+        value = line[:, own]
+        lo, hi = ((value + sign * reach).clip(-_LARGEST, _LARGEST) for sign in (-1, 1))
+    return Estimate(value, lo, hi, *np.zeros((2, len(values))))

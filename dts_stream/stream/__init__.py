@@ -1,0 +1,1 @@
+"""Kafka clients, the steps that every runtime shares, and the embedded worker."""
