@@ -1,0 +1,30 @@
+PYTHON ?= python3
+PYTEST_ARGS ?=
+BIN := .venv/bin
+
+.PHONY: demo test broker flink
+
+demo: .venv/.installed  ## Train on a simulated plant and stream it through Beam, in one process
+	$(BIN)/dts-stream demo
+
+test: .venv/.installed-test  ## Run the tests; pass options as PYTEST_ARGS="-m flink"
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# The next two need Java and Maven, but none of the Python dependencies.
+broker:  ## A throwaway Kafka on 127.0.0.1:9092, until Ctrl-C
+	@exec $(PYTHON) -m dts_stream.jvm.broker
+
+flink:  ## Fetch the jars with which `dts-stream run --runner flink` starts a local Flink
+	@$(PYTHON) -m dts_stream.jvm.flink
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable .
+	@touch $@
+
+.venv/.installed-test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[test]'
+	@touch $@ .venv/.installed
