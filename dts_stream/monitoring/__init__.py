@@ -1,1 +1,4 @@
-"""Prometheus metrics and the live self-audit."""
+"""Prometheus metrics and the live self-audit.
+
+`metrics` records, `export` lets Prometheus read what was recorded, and `audit` scores the model.
+"""
