@@ -1,0 +1,1 @@
+"""Tables as people have them: read, put on the grid, filled and written."""

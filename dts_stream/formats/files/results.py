@@ -1,0 +1,194 @@
+"""Fill and forecast a grid in chunks of bounded size, and lay the results out as tables."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dts_stream.config.windows import MAX_STEPS, WindowConfig
+from dts_stream.errors import DtsError
+from dts_stream.filling import FLAG_NAMES, fill_spans, forecast_after
+from dts_stream.formats.files.dataset import Dataset
+from dts_stream.formats.files.grid import Grid, ranges
+from dts_stream.model.estimate import PART_NAMES, Estimate
+from dts_stream.windows.batch import Layout, Spans
+
+if TYPE_CHECKING:
+    from dts_stream.model.imputer import Imputer
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[float], None]
+_CHUNK_CELLS = 4_000_000
+# Empty steps are written out up to this many, plus ten for each row that was read.
+MAX_EMPTY_STEPS = 1_000_000
+
+
+class Rows(NamedTuple):
+    """Consecutive rows of a result."""
+
+    series: np.ndarray  # (row,), as is step
+    step: np.ndarray
+    value: np.ndarray  # (row, channel), as are lo, hi and flags
+    lo: np.ndarray
+    hi: np.ndarray
+    flags: np.ndarray | None
+    parts: np.ndarray | None  # (row, channel, 3)
+
+
+def fill_rows(
+    model: "Imputer",
+    grid: Grid,
+    config: WindowConfig,
+    parts: bool = False,
+    progress: Progress | None = None,
+) -> Iterator[Rows]:
+    """Every step from each series' first row to its last, through the windows that a stream has."""
+    layout = Layout.of(config, model.info.context)
+    series, first, stop = _extents(grid, config.max_gap)
+    run, number = ranges(first // layout.window, (stop - 1) // layout.window + 1)
+    for chunk in _chunks(len(run), layout.span * grid.values.shape[1], progress):
+        at, start = run[chunk], number[chunk] * layout.window
+        values = grid.take(series[at], start - layout.context, layout.span)
+        filled = fill_spans(model, Spans(layout, start, values), config.max_gap, parts)
+        step = start[:, None] + np.arange(layout.window)
+        inside = (step >= first[at, None]) & (step < stop[at, None])
+        yield _rows(series[at], step, inside, filled.estimate, filled.flags)
+
+
+def forecast_rows(
+    model: "Imputer",
+    grid: Grid,
+    series: np.ndarray,
+    start: np.ndarray,
+    horizon: int,
+    config: WindowConfig,
+    progress: Progress | None = None,
+) -> Iterator[Rows]:
+    """`horizon` steps from each `start`, knowing only what came before it."""
+    if not 1 <= horizon <= MAX_STEPS:
+        raise DtsError(f"horizon is {horizon}, but must be from 1 to {MAX_STEPS} steps")
+    context = Layout.of(config, model.info.context).context
+    for chunk in _chunks(len(start), (context + horizon) * grid.values.shape[1], progress):
+        history = grid.take(series[chunk], start[chunk] - context, context)
+        ahead = forecast_after(model, history, start[chunk], horizon, config.max_gap)
+        step = start[chunk, None] + np.arange(horizon)
+        yield _rows(series[chunk], step, np.ones(step.shape, bool), ahead.estimate)
+
+
+def fill_tables(
+    model: "Imputer",
+    data: Dataset,
+    config: WindowConfig,
+    parts: bool = False,
+    progress: Progress | None = None,
+) -> Iterator[pa.Table]:
+    return (table(data, rows) for rows in fill_rows(model, data.grid, config, parts, progress))
+
+
+def forecast_tables(
+    model: "Imputer",
+    data: Dataset,
+    horizon: int,
+    config: WindowConfig,
+    progress: Progress | None = None,
+) -> Iterator[pa.Table]:
+    grid, last = data.grid, data.grid.runs()[1]
+    ahead = forecast_rows(
+        model, grid, grid.series[last], grid.step[last] + 1, horizon, config, progress
+    )
+    return (table(data, rows) for rows in ahead)
+
+
+def path_tables(
+    model: "Imputer", data: Dataset, start: np.ndarray, steps: int, count: int, config: WindowConfig
+) -> Iterator[pa.Table]:
+    """Joint draws of `steps` steps from each series' `start`."""
+    if not (1 <= steps <= MAX_STEPS and count >= 1):
+        raise DtsError(f"steps must be from 1 to {MAX_STEPS}, and count at least 1")
+    layout = replace(Layout.of(config, model.info.context), window=steps)
+    every = np.arange(len(start))
+    for chunk in _chunks(len(start), count * layout.span * len(data.channels), None):
+        values = data.grid.take(every[chunk], start[chunk] - layout.context, layout.span)
+        drawn = model.paths(values, start[chunk], layout.own, count)
+        given = values[:, None, layout.own]
+        drawn = np.where(np.isnan(given), drawn, given)
+        at, path, offset = np.indices(drawn.shape[:3]).reshape(3, -1)
+        columns = _label_columns(data, every[chunk][at], start[chunk][at] + offset)
+        channels = [_numbers(drawn[..., i].ravel()) for i in range(len(data.channels))]
+        yield pa.table([*columns.values(), path, *channels], [*columns, "path", *data.channels])
+
+
+def _label_columns(data: Dataset, series: np.ndarray, step: np.ndarray) -> dict[str, pa.Array]:
+    """The time and the keys, under the input's names."""
+    whole = data.grid.step_ms % 1000 == 0 and not (data.grid.phase_ms % 1000).any()
+    columns = {data.time_name: pa.array(data.times(series, step).as_unit("s" if whole else "ms"))}
+    return columns | {name: pa.array(keys).take(series) for name, keys in data.labels.items()}
+
+
+def table(data: Dataset, rows: Rows) -> pa.Table:
+    columns = _label_columns(data, rows.series, rows.step)
+    for i, name in enumerate(data.channels):
+        columns[name] = _numbers(rows.value[:, i])
+        if rows.flags is not None:
+            flags = rows.flags[:, i].astype(np.int8)
+            columns[f"{name}__flag"] = pa.DictionaryArray.from_arrays(flags, list(FLAG_NAMES))
+        columns[f"{name}__lo"], columns[f"{name}__hi"] = (
+            _numbers(rows.lo[:, i]),
+            _numbers(rows.hi[:, i]),
+        )
+        if rows.parts is not None:
+            for j, part in enumerate(PART_NAMES):
+                columns[f"{name}__{part}"] = _numbers(rows.parts[:, i, j])
+    return pa.table(columns)
+
+
+def _numbers(values: np.ndarray) -> pa.Array:
+    return pa.array(np.ascontiguousarray(values), from_pandas=True)
+
+
+def _extents(grid: Grid, max_gap: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The series, first step and end of each run of output rows."""
+    first, last = grid.runs()
+    stop = grid.step[last] + 1
+    empty = (stop - grid.step[first]).sum() - len(grid.step)
+    if empty > MAX_EMPTY_STEPS + 10 * len(grid.step):
+        widest = np.where(np.diff(grid.series) == 0, np.diff(grid.step), 0).argmax()
+        log.warning(
+            "%s steps have no reading, so rows that would be wholly missing are left out; "
+            "check the times from %s to %s UTC",
+            f"{empty:,}",
+            *grid.time_ms[widest : widest + 2].astype("datetime64[ms]"),
+        )
+        ends, (first, last) = last, grid.runs(max_gap)
+        stop = grid.step[last] + 1 + np.where(np.isin(last, ends), 0, max_gap)
+    return grid.series[first], grid.step[first], stop
+
+
+def _chunks(count: int, cells_each: int, progress: Progress | None) -> Iterator[slice]:
+    size = max(_CHUNK_CELLS // cells_each, 1)
+    for first in range(0, count, size):
+        yield slice(first, first + size)
+        if progress:
+            progress(min(first + size, count) / count)
+
+
+def _rows(
+    series: np.ndarray,
+    step: np.ndarray,
+    inside: np.ndarray,
+    estimate: Estimate,
+    flags: np.ndarray | None = None,
+) -> Rows:
+    return Rows(
+        series.repeat(inside.sum(axis=1)),
+        step[inside],
+        estimate.value[inside],
+        estimate.lo[inside],
+        estimate.hi[inside],
+        None if flags is None else flags[inside],
+        None if estimate.parts is None else estimate.parts[inside],
+    )
