@@ -1,0 +1,168 @@
+"""Find the series, time and channels in a message, in each input format."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from dts_stream.config import Config
+from dts_stream.formats import influx
+from dts_stream.formats.times import Refused
+
+BAD_QUALITY = object()  # stands in for a value whose quality code is not a good one
+
+_decode_json = msgspec.json.Decoder().decode
+
+
+class Reader:
+    """A message holds one or more documents, and a document is one reading."""
+
+    def __init__(self, config: Config, channels: Sequence[str]) -> None:
+        self._input, self._limits = source, _ = config.input, config.limits
+        self._metrics = source.format in ("telegraf", "influx")
+        paths = (source.series,) if isinstance(source.series, str) else source.series
+        self._series = [_getter(p) for p in paths or ["tags.series" if self._metrics else "series"]]
+        self.time = _getter(source.time or ("timestamp" if self._metrics else "time"))
+        self._names = [source.fields.get(channel, channel) for channel in channels]
+        self._fields = [_getter(name) for name in self._names]
+        self._flat = not any("." in name for name in self._names)
+        self._column = {name: column for column, name in enumerate(self._names)}
+        self._tag, self._value = _getter(source.tag), _getter(source.value)
+        self._quality = [_getter(source.quality.replace("{channel}", n)) for n in self._names]
+
+    def documents(self, payload: object) -> list[Any]:
+        if isinstance(payload, Mapping):
+            return [payload]
+        if not payload or not isinstance(payload, bytes | str):
+            raise Refused("not_an_object" if payload else "empty")
+        if len(payload) > self._limits.message_bytes:
+            raise Refused("too_large")
+        if self._input.format == "influx":
+            found: Any = influx.lines(payload)
+        else:
+            found = self._json(payload)
+            if self._metrics and type(found) is dict:
+                found = found.get("metrics", found)
+        if found == []:
+            raise Refused("empty")
+        return found if type(found) is list else [found]
+
+    def fields(self, document: Any) -> Any:
+        """The document as a mapping, within the limits."""
+        if type(document) is not dict:
+            if type(document) is str and self._input.format == "influx":
+                document = influx.parse_line(document)
+            elif not isinstance(document, Mapping):
+                raise Refused("not_an_object")
+        fields = document
+        if self._metrics and type(fields := document.get("fields")) is not dict:
+            raise Refused("no_fields")
+        if len(fields) > self._limits.channels:
+            raise Refused("too_many_channels")
+        return document
+
+    def series(self, document: Any, key: bytes | None) -> str:
+        if len(self._series) == 1:
+            name = self._series[0](document)
+        else:
+            parts = [find(document) for find in self._series]
+            # Escaped, so that two different lists of parts never give one name.
+            texts = (_name(part).replace("\\", "\\\\").replace("/", "\\/") for part in parts)
+            name = None if None in parts else "/".join(texts)
+        if name is None and self._metrics and not self._input.series:
+            name = _series_key(document)
+        try:
+            name = _name(key.decode() if name is None and key else name)
+            size = len(name) if name.isascii() else len(name.encode())
+        except UnicodeError:
+            raise Refused("bad_series") from None
+        if size > self._limits.series_bytes:
+            raise Refused("bad_series")
+        return name
+
+    def cells(self, document: Any) -> list[Any] | None:
+        """The raw value of each channel. None if the document is about other channels only."""
+        if self._input.format == "narrow":
+            if type(tag := self._tag(document)) not in (str, int):
+                raise Refused("no_tag")
+            if (column := self._column.get(str(tag))) is None:
+                return None
+            cells: list[Any] = [None] * len(self._names)
+            cells[column] = self._value(document)
+        else:
+            fields = document["fields"] if self._metrics else document
+            if self._flat:
+                cells = list(map(fields.get, self._names))
+            else:
+                cells = [find(fields) for find in self._fields]
+            if self._metrics and not any(name in fields for name in self._names):
+                return None
+        if self._input.quality:
+            for column, find in enumerate(self._quality):
+                code = None if cells[column] is None else find(document)
+                if code is not None and code not in self._input.good_quality:
+                    cells[column] = BAD_QUALITY
+        return cells
+
+    def _json(self, payload: Any) -> Any:
+        try:
+            try:
+                found = _decode_json(payload)
+            except ValueError:
+                # NaN, Infinity or a number out of range spoils its own field, not the message.
+                found = json.loads(payload)
+        except ValueError:
+            raise Refused("bad_json") from None
+        except RecursionError:
+            raise Refused("too_deep") from None
+        opens: Any = ("{", "[") if type(payload) is str else (b"{", b"[")
+        if payload.count(opens[0]) + payload.count(opens[1]) > self._limits.nesting:
+            level = [found]
+            for _ in range(self._limits.nesting):
+                items = (n.values() if type(n) is dict else n for n in level if _nests(n))
+                level = [child for children in items for child in children if _nests(child)]
+            if level:
+                raise Refused("too_deep")
+        return found
+
+
+def _nests(value: object) -> bool:
+    return type(value) is dict or type(value) is list
+
+
+def _getter(path: str) -> Callable[[Any], Any]:
+    """A function that finds the path in a document. A key may itself have dots in it."""
+    if "." not in path:
+        return lambda document: document.get(path)
+    head, rest = path.split(".", 1)
+    inner = _getter(rest)
+
+    def find(document: Any) -> Any:
+        if (value := document.get(path)) is not None:
+            return value
+        child = document.get(head)
+        return inner(child) if type(child) is dict else None
+
+    return find
+
+
+def _name(value: object) -> str:
+    if type(value) is int:
+        return str(value)
+    if not isinstance(value, str) or not value:
+        raise Refused("no_series" if value is None else "bad_series")
+    return value
+
+
+def _series_key(metric: Any) -> str:
+    """Influx's own name for a series: the measurement and its sorted tags."""
+    tags = metric.get("tags") or {}
+    if type(tags) is not dict:
+        raise Refused("bad_series")
+    pairs = (f"{_escape(key)}={_escape(str(tags[key]))}" for key in sorted(tags))
+    return ",".join([_escape(_name(metric.get("name"))), *pairs])
+
+
+def _escape(text: str) -> str:
+    return text.replace("\\", "\\\\").replace(",", "\\,").replace("=", "\\=")

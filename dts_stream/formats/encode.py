@@ -1,0 +1,116 @@
+"""Filled windows and dead letters as Kafka messages."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from dts_stream.filling import FLAG_NAMES, Filled, Forecast
+from dts_stream.formats.decode import Record
+from dts_stream.formats.times import format_time
+from dts_stream.model.estimate import PART_NAMES, Estimate
+from dts_stream.windows.readings import Ready
+
+SCHEMA = 1
+
+_FLAGS = np.array(FLAG_NAMES, object)
+_encode = msgspec.json.Encoder().encode  # writes NaN as null
+
+
+class Message(NamedTuple):
+    key: bytes | None
+    value: bytes | None
+    headers: list[tuple[str, bytes]] | None = None
+
+
+class Encoder(NamedTuple):
+    model: str
+    channels: Sequence[str]
+    step_ms: int
+
+    def windows(self, ready: Ready, filled: Filled, forecast: Forecast | None) -> Iterator[Message]:
+        """One message for each window."""
+        estimate, columns = filled.estimate, _columns(filled.estimate, filled.flags)
+        ahead = _columns(forecast.estimate) if forecast else {}
+        for row, series in enumerate(ready.series):
+            start = self._time(ready.spans.start[row])
+            message = {
+                "schema": SCHEMA,
+                "id": f"{series}/{start}",
+                "revision": ready.revision[row],
+                "series": series,
+                "start": start,
+                "step_ms": self.step_ms,
+                "model": self.model,
+                "channels": self._by_channel(columns, row),
+            }
+            # A window that needed no filling still had its forecast guided.
+            guided = estimate
+            if forecast:
+                message["forecast"] = {
+                    "start": self._time(forecast.start[row]),
+                    "channels": self._by_channel(ahead, row),
+                }
+                if not (estimate.strength[row] or estimate.residual[row]):
+                    guided = forecast.estimate
+            message["guidance"] = {
+                "strength": float(guided.strength[row]),
+                "residual": float(guided.residual[row]),
+            }
+            if reason := filled.fallback[row] or (forecast and forecast.fallback[row]):
+                message["fallback"] = reason
+            yield Message(series.encode(), _encode(message))
+
+    def rows(self, ready: Ready, filled: Filled) -> Iterator[Message]:
+        """One flat message for each step, with the columns of the output table."""
+        columns = _columns(filled.estimate, filled.flags)
+        suffixes = [{"values": "", "flags": "__flag"}.get(name, f"__{name}") for name in columns]
+        names = [channel + suffix for channel in self.channels for suffix in suffixes]
+        for row, series in enumerate(ready.series):
+            cells = [column[row].tolist() for column in columns.values()]
+            by_name = [values for channel in zip(*cells, strict=True) for values in channel]
+            for step, values in enumerate(zip(*by_name, strict=True), ready.spans.start[row]):
+                time = self._time(step)
+                message = {
+                    "schema": SCHEMA,
+                    "id": f"{series}/{time}",
+                    "revision": ready.revision[row],
+                    "series": series,
+                    "time": time,
+                    "model": self.model,
+                    "fallback": filled.fallback[row],
+                }
+                message.update(zip(names, values, strict=True))
+                yield Message(series.encode(), _encode(message))
+
+    def _time(self, step: Any) -> str:
+        return format_time(int(step) * self.step_ms)
+
+    def _by_channel(self, columns: dict[str, np.ndarray], row: int) -> dict[str, Any]:
+        cells = zip(*(column[row].tolist() for column in columns.values()), strict=True)
+        return {
+            channel: dict(zip(columns, lists, strict=True))
+            for channel, lists in zip(self.channels, cells, strict=True)
+        }
+
+
+ROW_FIELDS = frozenset(("schema", "id", "revision", "series", "time", "model", "fallback"))
+
+
+def _columns(estimate: Estimate, flags: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    """Each field of a channel, as (batch, channel, time)."""
+    columns = {"values": estimate.value}
+    if flags is not None:
+        columns["flags"] = _FLAGS[flags]
+    columns |= {"lo": estimate.lo, "hi": estimate.hi}
+    if estimate.parts is not None:
+        columns |= {name: estimate.parts[..., part] for part, name in enumerate(PART_NAMES)}
+    return {name: column.transpose(0, 2, 1) for name, column in columns.items()}
+
+
+def dead_letter(record: Record, reason: str) -> Message:
+    """The record as it came, with its origin and the reason in the headers."""
+    origin = {"topic": record.topic, "partition": record.partition, "offset": record.offset}
+    headers = [(name, str(value).encode()) for name, value in ({"reason": reason} | origin).items()]
+    return Message(record.key, record.value, headers)

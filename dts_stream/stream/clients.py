@@ -1,0 +1,195 @@
+"""Kafka clients. Secrets are read here, on the worker, and go no further than the client."""
+
+import logging
+import os
+import re
+import ssl
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer
+from kafka.errors import (
+    KafkaError,
+    KafkaTimeoutError,
+    MessageSizeTooLargeError,
+    RecordListTooLargeError,
+)
+
+from dts_stream.config.stream import KafkaConfig, Secret
+from dts_stream.errors import DtsError
+from dts_stream.formats.encode import Message
+
+CONNECT_MS = 10_000
+DELIVERY_MS = 900_000
+TRUNCATED_BYTES = 1024
+
+
+def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
+    """A consumer that starts at the earliest offset and commits only when told."""
+    defaults = {
+        "auto_offset_reset": "earliest",
+        "enable_auto_commit": False,
+        "isolation_level": "read_committed",
+        "allow_auto_create_topics": False,
+        "fetch_max_bytes": 16 << 20,
+        "session_timeout_ms": int(config.session_timeout_s * 1000),
+        "heartbeat_interval_ms": int(config.session_timeout_s * 100),
+    }
+    return KafkaConsumer(**_options(config) | defaults | options)
+
+
+def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
+    """An idempotent producer that waits for every in-sync replica."""
+    defaults = {
+        "compression_type": None if config.compression == "none" else config.compression,
+        "batch_size": 256 << 10,
+        "linger_ms": 20,
+        "max_request_size": 128 << 20,
+        "delivery_timeout_ms": DELIVERY_MS,
+    }
+    return KafkaProducer(**_options(config) | defaults | options)
+
+
+def check_topics(
+    config: KafkaConfig, read: Iterable[str] = (), write: Iterable[str] = (), compact: str = ""
+) -> None:
+    """Reach the broker and see that the topics exist, or fail with one line.
+
+    The topics to `write` are created if they are absent, as is the one to `compact`.
+    """
+    wanted: dict[str, Any] = {topic: {} for topic in write}
+    if compact:
+        wanted[compact] = {"num_partitions": 1, "configs": {"cleanup.policy": "compact"}}
+    with explained(config), closing(KafkaAdminClient(**_options(config))) as admin:
+        present = set(admin.list_topics())
+        for topic in set(read) - present:
+            raise DtsError(f"{config.bootstrap_servers} has no topic {topic}, or denies access")
+        for topic in wanted.keys() - present:
+            try:
+                admin.create_topics({topic: wanted[topic]}, wait_for_metadata=True)
+            except KafkaError as error:
+                if type(error).__name__ != "TopicAlreadyExistsError":
+                    cause = type(error).__name__
+                    raise DtsError(f"cannot create the topic {topic}: {cause}; create it") from None
+
+
+@contextmanager
+def explained(config: KafkaConfig) -> Iterator[None]:
+    """Turn a Kafka error into one line. The client retries and only logs why, so quote its log."""
+    logger, heard = logging.getLogger("kafka"), BufferingHandler(10_000)
+    heard.setLevel(logging.WARNING)
+    logger.addHandler(heard)
+    propagate, logger.propagate = logger.propagate, False
+    try:
+        yield
+    except KafkaError as error:
+        lines = (record.getMessage() for record in heard.buffer)
+        causes = (re.search(r" failed: (.*) \(backoff", line) for line in lines)
+        cause = next((found[1] for found in causes if found), error)
+        raise DtsError(
+            f"cannot use Kafka at {config.bootstrap_servers} over {config.security_protocol}: "
+            f"{cause}; check the address and the [kafka] settings"
+        ) from None
+    finally:
+        logger.removeHandler(heard)
+        logger.propagate = propagate
+
+
+class Publisher:
+    """Sends messages and waits until the broker has them, which is also the back-pressure."""
+
+    def __init__(self, config: KafkaConfig, give_up: Callable[[], bool] = lambda: False) -> None:
+        self._producer, self._give_up = producer(config), give_up
+        self._pending: list[tuple[str, Message, Any]] = []
+
+    def send(self, topic: str, messages: Iterable[Message]) -> None:
+        for message in messages:
+            key, value, headers = message
+            # The client refuses a record that has neither.
+            value = b"" if key is None and value is None else value
+            self._pending.append((topic, message, self._producer.send(topic, value, key, headers)))
+
+    def wait(self) -> None:
+        """Return once everything sent is acknowledged, or raise."""
+        while self._pending:
+            with suppress(KafkaTimeoutError):
+                self._producer.flush(1)
+            pending, self._pending = self._pending, []
+            for topic, message, future in pending:
+                if not future.is_done:
+                    self._pending.append((topic, message, future))
+                elif future.failed():
+                    self._failed(topic, message, future.exception)
+            if self._pending and self._give_up():
+                raise DtsError("stopped before Kafka took the output; a restart sends it again")
+
+    def close(self) -> None:
+        with suppress(KafkaTimeoutError):
+            self._producer.close(0 if self._pending else 5)
+
+    def _failed(self, topic: str, message: Message, error: Exception) -> None:
+        key, value, headers = message
+        if not isinstance(error, MessageSizeTooLargeError | RecordListTooLargeError):
+            raise DtsError(f"cannot write to the topic {topic}: {error}")
+        if not headers or headers[-1][0] == "truncated":
+            raise DtsError(f"a message is too large for {topic}; raise its max.message.bytes")
+        # One huge piece of junk must not stop the stream. The headers say where the whole is.
+        headers = [*headers, ("truncated", str(len(value or b"")).encode())]
+        key, value = (part and part[:TRUNCATED_BYTES] for part in (key, value))
+        self.send(topic, [Message(key, value, headers)])
+
+
+def _options(config: KafkaConfig) -> dict[str, Any]:
+    # At debug level the client logs its config and each request, a SASL password among them.
+    for name in ("kafka.admin.client", "kafka.net", "kafka.protocol"):
+        logger = logging.getLogger(name)
+        logger.setLevel(max(logger.getEffectiveLevel(), logging.INFO))
+    servers = [server.strip() for server in config.bootstrap_servers.split(",")]
+    for server in servers:
+        found = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+)(?::(\d{1,5}))?", server)
+        if not found or int(found[2] or 0) > 65535:
+            raise DtsError("give --bootstrap-servers as HOST:PORT, with commas between several")
+    options = {
+        "bootstrap_servers": servers,
+        "client_id": "dts-stream",
+        "bootstrap_timeout_ms": CONNECT_MS,
+        "reconnect_backoff_max_ms": 2000,
+        "metrics_enabled": False,
+        "security_protocol": config.security_protocol,
+    }
+    if "SSL" in config.security_protocol:
+        options["ssl_context"] = _tls(config)
+    if "SASL" in config.security_protocol:
+        options["sasl_mechanism"] = config.sasl_mechanism
+        options["sasl_plain_username"] = _reveal(config.username)
+        options["sasl_plain_password"] = _reveal(config.password)
+    return options
+
+
+def _tls(config: KafkaConfig) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=config.ca_file)
+        if config.cert_file:
+            # With no password given, OpenSSL would ask at the terminal.
+            password = _reveal(config.key_password) or ""
+            context.load_cert_chain(config.cert_file, config.key_file, password)
+    except OSError as error:
+        files = ", ".join(filter(None, (config.ca_file, config.cert_file, config.key_file)))
+        raise DtsError(f"cannot load the TLS files {files}: {error}") from None
+    return context
+
+
+def _reveal(secret: str | Secret | None) -> str | None:
+    if not isinstance(secret, Secret):
+        return secret
+    if secret.env:
+        if not (value := os.environ.get(secret.env)):
+            raise DtsError(f"the environment variable {secret.env} is not set")
+        return value
+    try:
+        return Path(secret.file).read_text("utf-8").rstrip("\r\n")
+    except (OSError, UnicodeError) as error:
+        raise DtsError(f"cannot read a secret from {secret.file}: {type(error).__name__}") from None
