@@ -1,9 +1,11 @@
 """The `[metrics]` section."""
 
-from urllib.parse import urlsplit
+import re
 
 from dts_stream.config.base import Section
 from dts_stream.errors import DtsError
+
+_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
 
 
 class MetricsConfig(Section, frozen=True):
@@ -24,8 +26,7 @@ class MetricsConfig(Section, frozen=True):
             raise DtsError(f"audit_share is {self.audit_share}, but must be from 0 to 1")
         if not 0.1 <= self.push_interval_s <= 60:
             raise DtsError(f"push_interval_s is {self.push_interval_s}, but must be from 0.1 to 60")
-        url = urlsplit(self.push_url)
-        if self.push_url and (url.scheme not in ("http", "https") or not url.hostname):
-            raise DtsError("push_url must look like http://HOST:9091")
-        if "@" in url.netloc:
+        if "@" in self.push_url:
             raise DtsError("push_url must hold no password, since settings go into the job graph")
+        if self.push_url and not _URL.fullmatch(self.push_url):
+            raise DtsError(f"push_url is {self.push_url!r}, but must look like http://HOST:9091")

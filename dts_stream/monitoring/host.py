@@ -90,7 +90,7 @@ class Member:
             server.server_close()
 
     def _take_slot(self) -> None:
-        for self._slot in range(MAX_WORKERS):  # noqa: B020
+        for self._slot in range(MAX_WORKERS):
             with suppress(OSError):
                 server = self._listen(self._slot)
                 self.own.labels["worker"] = str(self._slot)
