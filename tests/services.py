@@ -19,7 +19,7 @@ def unavailable(reason):
 
 @pytest.fixture(scope="session")
 def kafka(tmp_path_factory):
-    """HOST:PORT of a real broker that the whole session shares. DTS_TEST_KAFKA names a ready one."""
+    """HOST:PORT of a real broker that all tests share. DTS_TEST_KAFKA names a ready one."""
     if ready := os.environ.get("DTS_TEST_KAFKA"):
         yield ready
     elif missing := missing_tools(broker.ARTIFACTS):

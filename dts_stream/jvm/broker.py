@@ -106,7 +106,7 @@ class Broker:
         self.stop(kill=True)
 
     def _java(self, *arguments: str) -> Jvm:
-        return Jvm(fetch(ARTIFACTS), [*_JVM_OPTIONS, *arguments], self.folder / "kafka.log")
+        return Jvm([fetch(ARTIFACTS)], [*_JVM_OPTIONS, *arguments], self.folder / "kafka.log")
 
 
 def main(port: int = 9092) -> None:

@@ -15,7 +15,7 @@ from dts_stream.errors import DtsError
 
 LOGGER = ("org.slf4j:slf4j-api:2.0.16", "org.slf4j:slf4j-simple:2.0.16")
 _COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
-# The pipe on stdin closes when this process ends, even by SIGKILL; the watcher then kills its group.
+# The pipe on stdin closes when this process ends, even by SIGKILL. A watcher then kills the JVM.
 _TETHER = 'exec 3<&0; (read _ <&3; kill -9 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 
 
@@ -39,7 +39,7 @@ def missing_tools(artifacts: Sequence[str]) -> str | None:
 
 
 def fetch(artifacts: Sequence[str]) -> Path:
-    """The folder of these artifacts' jars and their dependencies. It appears whole or not at all."""
+    """A folder of these artifacts and their dependencies, which appears whole or not at all."""
     if missing := missing_tools(artifacts):
         raise DtsError(missing)
     target = jar_dir(artifacts)
@@ -78,13 +78,14 @@ def free_port() -> int:
 
 
 class Jvm:
-    """A running `java ARGUMENTS`, which appends its output to `log`."""
+    """A running `java ARGUMENTS` with these folders' jars. It appends its output to `log`."""
 
-    def __init__(self, jars: Path, arguments: Sequence[str], log: Path) -> None:
+    def __init__(self, jars: Sequence[Path], arguments: Sequence[str], log: Path) -> None:
         self.log = log
+        classpath = os.pathsep.join(f"{folder}/*" for folder in jars)
         with log.open("ab") as output:
             self.process = subprocess.Popen(
-                ["sh", "-c", _TETHER, "sh", "java", "-cp", f"{jars}/*", *arguments],
+                ["sh", "-c", _TETHER, "sh", "java", "-cp", classpath, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
