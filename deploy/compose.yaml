@@ -95,7 +95,9 @@ services:
 
   replayer:
     <<: *dts
-    command: replay /data/history.${DTS_DATA_FORMAT:-csv} --bootstrap-servers kafka:19092
+    command: >-
+      replay /data/history.${DTS_DATA_FORMAT:-csv} --bootstrap-servers kafka:19092
+      ${DTS_REPLAY_OPTIONS:---gaps 0.1 --copies 20 --rate 200}
     volumes:
       - <<: *model
         source: ${DTS_DATA:?set DTS_DATA to the absolute path of a file to replay}

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
 
 GAP_STEPS = (1, 2, 4, 8, 16)
-BATCH_WINDOWS = 64
-BATCH_WAIT_S = 1.0
+BATCH_WINDOWS = 32
+BATCH_WAIT_S = 10.0
 
 
 @dataclass
@@ -35,24 +35,29 @@ _lock = threading.Lock()
 
 
 def audit(model: "Imputer", spans: Spans, max_gap: int, share: float) -> None:
-    """Score a share of the windows, on copies. A window's own content decides if it is one."""
-    if not share:
+    """Score a share of the windows, on copies. A window's own content decides if it is one.
+
+    A small fleet would take weeks to give a verdict that way, so a batch that has not filled
+    in `BATCH_WAIT_S` is topped up with other windows.
+    """
+    if not share or not len(spans):
         return
-    own, now = spans.layout.own, time.monotonic()
-    chosen = [
-        (start, values.copy(), digest)
-        for start, values in zip(spans.start.tolist(), spans.values, strict=True)
-        if (digest := zlib.crc32(values[own].tobytes(), start % 2**32)) < share * 2**32
-    ]
+    starts, own, now = spans.start.tolist(), spans.values[:, spans.layout.own], time.monotonic()
+    digests = [zlib.crc32(own[row].tobytes(), start % 2**32) for row, start in enumerate(starts)]
+    count = sum(digest < share * 2**32 for digest in digests)
     with _lock:
         waiting = _waiting[model.info.id, spans.layout]
-        waiting.windows += chosen
-        if len(waiting.windows) < (1 if now >= waiting.deadline else BATCH_WINDOWS):
+        overdue = now >= waiting.deadline
+        if overdue:
+            count = max(count, BATCH_WINDOWS - len(waiting.windows))
+        for row in np.argsort(digests)[:count]:
+            waiting.windows.append((starts[row], spans.values[row].copy(), digests[row]))
+        if not overdue and len(waiting.windows) < BATCH_WINDOWS:
             return
-        starts, copies, seeds = zip(*waiting.windows, strict=True)
+        firsts, copies, seeds = zip(*waiting.windows, strict=True)
         waiting.windows, waiting.deadline = [], now + BATCH_WAIT_S
     with metrics.stage("audit"):
-        _score(model, Spans(spans.layout, np.array(starts), np.stack(copies)), seeds, max_gap)
+        _score(model, Spans(spans.layout, np.array(firsts), np.stack(copies)), seeds, max_gap)
 
 
 def _score(model: "Imputer", spans: Spans, seeds: tuple[int, ...], max_gap: int) -> None:

@@ -89,6 +89,8 @@ class _Metrics:
             self.values.labels(flag)
         for name in get_args(Stage):
             self.stage.labels(name)
+        self.dead.labels("other")
+        self.rejected.labels("other")
 
     def count_reason(self, counter: Counter, reason: str, count: int) -> None:
         if len(self.reasons) < MAX_REASONS:

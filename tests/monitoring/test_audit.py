@@ -13,6 +13,7 @@ CONFIG = WindowConfig()
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(audit, "BATCH_WINDOWS", 1)
+    audit._waiting.clear()
 
 
 @pytest.fixture
@@ -71,5 +72,13 @@ def test_small_batches_gather_into_one_model_call(imputer, spans, monkeypatch):
     expected = audited(imputer, *singles)
     monkeypatch.setattr(audit, "BATCH_WINDOWS", 8)
     monkeypatch.setattr(audit, "BATCH_WAIT_S", np.inf)
+    audit._waiting.clear()
     assert audited(imputer, *singles) == pytest.approx(expected, rel=1e-2)
     assert values(metrics.collect(), "dts_stage_seconds_count", stage="audit") == [2]
+
+
+def test_a_small_fleet_is_audited_at_once_but_not_at_every_batch(imputer, spans, monkeypatch):
+    monkeypatch.setattr(audit, "BATCH_WINDOWS", 8)
+    monkeypatch.setattr(audit, "BATCH_WAIT_S", np.inf)
+    assert audited(imputer, spans, share=1e-9)[0] >= 8
+    assert audited(imputer, spans, share=1e-9)[0] == 0
