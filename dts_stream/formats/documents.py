@@ -1,7 +1,8 @@
 """Find the series, time and channels in a message, in each input format."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from dts_stream.formats.times import Refused
 
 BAD_QUALITY = object()  # stands in for a value whose quality code is not a good one
 
+_DECIMAL = re.compile(r"-?[0-9]++\.[0-9]++")
 _decode_json = msgspec.json.Decoder().decode
 
 
@@ -22,8 +24,10 @@ class Reader:
         self._input, self._limits = source, _ = config.input, config.limits
         self._metrics = source.format in ("telegraf", "influx")
         paths = (source.series,) if isinstance(source.series, str) else source.series
-        self._series = [_getter(p) for p in paths or ["tags.series" if self._metrics else "series"]]
-        self.time = _getter(source.time or ("timestamp" if self._metrics else "time"))
+        paths = paths or ("tags.series" if self._metrics else "series",)
+        time = source.time or ("timestamp" if self._metrics else "time")
+        self._series, self.time = [_getter(path) for path in paths], _getter(time)
+        self._reserved = {*paths, time, source.quality}
         self._names = [source.fields.get(channel, channel) for channel in channels]
         self._fields = [_getter(name) for name in self._names]
         self._flat = not any("." in name for name in self._names)
@@ -105,6 +109,17 @@ class Reader:
                     cells[column] = BAD_QUALITY
         return cells
 
+    def channels(self, document: Any) -> list[str]:
+        """The names under which the document has numbers, for when no model names the channels."""
+        if self._input.format == "narrow":
+            tag = self._tag(document)
+            numeric = type(tag) in (str, int) and _is_number(self._value(document))
+            return [str(tag)] if numeric else []
+        names = list(_numbers(document["fields"] if self._metrics else document))
+        codes = {self._input.quality.replace("{channel}", name) for name in names}
+        codes |= {code.removeprefix("fields.") for code in codes if self._metrics}
+        return [name for name in names if name not in self._reserved and name not in codes]
+
     def _json(self, payload: Any) -> Any:
         try:
             try:
@@ -125,6 +140,20 @@ class Reader:
             if level:
                 raise Refused("too_deep")
         return found
+
+
+def _numbers(fields: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in fields.items():
+        if type(value) is dict:
+            yield from _numbers(value, f"{prefix}{name}.")
+        elif _is_number(value):
+            yield prefix + name
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) or (
+        type(value) is str and bool(_DECIMAL.fullmatch(value))
+    )
 
 
 def _nests(value: object) -> bool:

@@ -10,12 +10,13 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
-from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.errors import (
     KafkaError,
     KafkaTimeoutError,
     MessageSizeTooLargeError,
     RecordListTooLargeError,
+    TopicAlreadyExistsError,
 )
 
 from dts_stream.config.stream import KafkaConfig, Secret
@@ -53,6 +54,17 @@ def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
     return KafkaProducer(**_options(config) | defaults | options)
 
 
+def end_offsets(client: KafkaConsumer, topic: str) -> dict[TopicPartition, int]:
+    partitions = [TopicPartition(topic, number) for number in client.partitions_for_topic(topic)]
+    return client.end_offsets(partitions, CONNECT_MS)
+
+
+def position(client: KafkaConsumer, partition: TopicPartition) -> int:
+    if (offset := client.position(partition, CONNECT_MS)) is None:
+        raise KafkaTimeoutError(f"no position in {partition.topic}")
+    return offset
+
+
 def check_topics(
     config: KafkaConfig, read: Iterable[str] = (), write: Iterable[str] = (), compact: str = ""
 ) -> None:
@@ -70,10 +82,11 @@ def check_topics(
         for topic in wanted.keys() - present:
             try:
                 admin.create_topics({topic: wanted[topic]}, wait_for_metadata=True)
+            except TopicAlreadyExistsError:
+                pass
             except KafkaError as error:
-                if type(error).__name__ != "TopicAlreadyExistsError":
-                    cause = type(error).__name__
-                    raise DtsError(f"cannot create the topic {topic}: {cause}; create it") from None
+                cause = type(error).__name__
+                raise DtsError(f"cannot create the topic {topic} ({cause}); create it") from None
 
 
 @contextmanager
@@ -105,12 +118,13 @@ class Publisher:
         self._producer, self._give_up = producer(config), give_up
         self._pending: list[tuple[str, Message, Any]] = []
 
-    def send(self, topic: str, messages: Iterable[Message]) -> None:
+    def send(self, topic: str, messages: Iterable[Message], partition: int | None = None) -> None:
         for message in messages:
             key, value, headers = message
             # The client refuses a record that has neither.
             value = b"" if key is None and value is None else value
-            self._pending.append((topic, message, self._producer.send(topic, value, key, headers)))
+            future = self._producer.send(topic, value, key, headers, partition)
+            self._pending.append((topic, message, future))
 
     def wait(self) -> None:
         """Return once everything sent is acknowledged, or raise."""

@@ -4,12 +4,17 @@ The offset is the oldest one still needed, context included. Its metadata holds 
 to which all output is acknowledged: a restart reads that stretch again only to rebuild its state.
 """
 
+from collections.abc import Iterable
+
 import msgspec
-from kafka.structs import OffsetAndMetadata
+from kafka.structs import OffsetAndMetadata, TopicPartition
 
 from dts_stream.errors import DtsError
 
 VERSION = 1
+MARK_RECORDS = 1000
+
+Offsets = dict[TopicPartition, int]
 
 
 class Commit(msgspec.Struct, frozen=True):
@@ -32,3 +37,30 @@ def read_commit(committed: OffsetAndMetadata | None) -> Commit | None:
     if commit.dts != VERSION:
         raise DtsError(f"the group's commits are of version {commit.dts}; use a new --group")
     return commit
+
+
+class Rewind:
+    """Numbers the places that a restart could go back to, each an offset for every partition."""
+
+    def __init__(self, start: Offsets) -> None:
+        self._places, self._mark, self._records = {0: start}, 0, 0
+
+    def mark(self, records: int, after: Offsets) -> int:
+        """The mark for a batch of records, which ends at these offsets."""
+        mark, self._records = self._mark, self._records + records
+        if self._records >= MARK_RECORDS:
+            self._begin(after)
+        return mark
+
+    def to(self, needed: Iterable[int], now: Offsets) -> Offsets:
+        """The place of the lowest of these marks. Earlier places are forgotten."""
+        if self._records:
+            self._begin(now)
+        oldest = min(needed, default=self._mark)
+        for mark in range(next(iter(self._places)), oldest):
+            del self._places[mark]
+        return self._places[oldest]
+
+    def _begin(self, at: Offsets) -> None:
+        self._mark, self._records = self._mark + 1, 0
+        self._places[self._mark] = at

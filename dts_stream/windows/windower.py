@@ -63,12 +63,16 @@ class Windower:
         # The silence clock runs only while the source is caught up.
         self._now_ms, self._clock_ms, self._caught_up = 0.0, 0.0, False
         self._scan_ms = math.inf
-        # What `dump` has yet to save: series, and whether their stores changed too.
+        # What `dump` has yet to save: series, with whether their stores changed too, and the
+        # tombstones made or, as None, dropped.
         self._changed: dict[str, bool] = {}
-        self._expired: dict[str, Tombstone | None] = {}
+        self.expired: dict[str, Tombstone | None] = {}
 
     def __len__(self) -> int:
         return len(self._tracks)
+
+    def __contains__(self, series: str) -> bool:
+        return series in self._tracks
 
     def advance(self, now_ms: float, caught_up: bool) -> None:
         """Set the time. Silence accrues between two calls that both find the source caught up."""
@@ -164,13 +168,12 @@ class Windower:
         silent = sum(track.arrived_ms <= quiet_ms for track in self._tracks.values())
         return len(self._tracks) - silent, silent
 
-    def take_expired(self) -> dict[str, Tombstone | None]:
-        """The tombstones made, or as None dropped, since the last call or `dump`."""
-        expired, self._expired, self._changed = self._expired, {}, {}
-        return expired
+    def forget_changes(self) -> None:
+        """For a caller that saves `expired` and no more. `dump` does this itself."""
+        self.expired, self._changed = {}, {}
 
     def bury(self, tombstones: Iterable[tuple[str, Tombstone | None]]) -> None:
-        """Restore what `take_expired` gave."""
+        """Restore what `expired` held."""
         for key, tombstone in tombstones:
             self._tombstones.pop(key, None)
             if tombstone:
@@ -184,10 +187,10 @@ class Windower:
             if track and not stored:
                 track = msgspec.structs.replace(track, store=None)
             tracks[key] = track
-        expired = self.take_expired()
         scan_ms = None if math.isinf(self._scan_ms) else self._scan_ms
         clock = self._now_ms, self._clock_ms, self._caught_up, scan_ms
-        tombstones = expired if changes else dict(self._tombstones)
+        tombstones = self.expired if changes else dict(self._tombstones)
+        self.forget_changes()
         saved = _Saved(self.shape, clock, self._closing, self._revising, tracks, tombstones)
         return bytes([STATE_VERSION]) + msgspec.msgpack.encode(saved)
 
@@ -257,6 +260,6 @@ class Windower:
 
     def _expire(self, key: str) -> None:
         tombstone = self._tracks.pop(key).tombstone(self.rules, self._tombstones.pop(key, None))
-        self._tombstones[key] = self._expired[key] = tombstone
+        self._tombstones[key] = self.expired[key] = tombstone
         if len(self._tombstones) > self._limits.series:
-            self._expired[self._tombstones.popitem(last=False)[0]] = None
+            self.expired[self._tombstones.popitem(last=False)[0]] = None

@@ -1,0 +1,89 @@
+"""`dts-stream run`: Kafka to Kafka, on the embedded worker or a Beam runner."""
+
+import logging
+import signal
+import threading
+from pathlib import Path
+
+import click
+
+from dts_stream.cli.options import FILE
+from dts_stream.config import Config, load_config
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.option("--model", required=True, metavar="MODEL", help="A folder that `train` wrote.")
+@click.option("--bootstrap-servers", metavar="HOST:PORT", help="The Kafka brokers.")
+@click.option("--input-topic", metavar="TOPIC", help="[default: sensor-readings]")
+@click.option("--output-topic", metavar="TOPIC", help="[default: filled-series]")
+@click.option("--dead-letter-topic", metavar="TOPIC", help="[default: dead-letters]")
+@click.option("--group", metavar="NAME", help="The consumer group.  [default: dts-stream]")
+@click.option("--metrics-port", type=int, metavar="PORT", help="0 for none.  [default: 9464]")
+@click.option("--window", type=int, metavar="STEPS", help="A window's length.  [default: 32]")
+@click.option(
+    "--lookahead",
+    type=int,
+    metavar="STEPS",
+    help="How far past its end a window sees, and so waits.  [default: 16]",
+)
+@click.option(
+    "--horizon", type=int, metavar="STEPS", help="A forecast's length; 0 for none.  [default: 12]"
+)
+@click.option(
+    "--lateness",
+    type=int,
+    metavar="STEPS",
+    help="How far behind its series a reading may be.  [default: 48]",
+)
+@click.option("--config", "config_path", type=FILE, help="Settings in TOML. Options override them.")
+@click.option("--runner", metavar="NAME", help="Run the Beam pipeline, on flink or dataflow, say.")
+@click.option("--until-end", is_flag=True, help="Read to the present end offsets, flush and exit.")
+@click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
+def command(
+    model: str,
+    config_path: Path | None,
+    runner: str | None,
+    until_end: bool,
+    beam_options: tuple[str, ...],
+    **given: object,
+) -> None:
+    """Fill the gaps in a Kafka topic, and publish windows with forecasts.
+
+    It runs in this process unless --runner names a Beam runner, which takes any further options.
+    A new group starts at the earliest offset.
+    """
+    config = load_config(
+        config_path,
+        kafka={key: given[key] for key in ("bootstrap_servers", "group")},
+        input={"topic": given["input_topic"]},
+        output={"topic": given["output_topic"], "dead_letter_topic": given["dead_letter_topic"]},
+        windows={key: given[key] for key in ("window", "lookahead", "horizon", "lateness")},
+        metrics={"port": given["metrics_port"]},
+    )
+    if not config.kafka.bootstrap_servers:
+        raise click.UsageError("Missing option '--bootstrap-servers'.")
+    logging.getLogger("dts_stream").setLevel(logging.INFO)
+    if runner and runner != "embedded":
+        from dts_stream.beam.launch import run_pipeline
+
+        run_pipeline(model, config, runner, list(beam_options), until_end)
+    elif beam_options:
+        name = beam_options[0].partition("=")[0]
+        raise click.UsageError(f"No such option: {name}. Beam options need --runner.")
+    else:
+        _run_embedded(model, config, until_end)
+
+
+def _run_embedded(path: str, config: Config, until_end: bool) -> None:
+    stop = threading.Event()
+
+    def on_signal(number: int, _: object) -> None:
+        stop.set()
+        signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+
+    from dts_stream.stream.worker import run_worker
+
+    run_worker(path, config, until_end, stop)

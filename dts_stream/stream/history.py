@@ -1,0 +1,78 @@
+"""Read a topic's recent messages as a table to train on."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+import pandas as pd
+
+from dts_stream.config import Config
+from dts_stream.errors import DtsError
+from dts_stream.formats.decode import Decoder, Record
+from dts_stream.formats.documents import Reader
+from dts_stream.formats.times import Refused
+from dts_stream.stream import clients
+from dts_stream.stream.source import Source
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGES = 1_000_000
+MAX_CELLS = 100_000_000
+STALL_S = 30.0
+_RARE = 0.01  # a field this much rarer than the commonest is taken for a slip, not a channel
+
+
+def read_history(config: Config) -> pd.DataFrame:
+    """The newest readings, with the columns `series`, `time` and one for each channel.
+
+    The channels are those of `input.fields` or, without it, the numbers that the messages hold.
+    """
+    records, topic = list(_newest(config)), config.input.topic
+    channels = list(config.input.fields) or _find_channels(config, records)
+    if not channels:
+        raise DtsError(f"the topic {topic} has no numbers in the {config.input.format} format")
+    if clash := {"series", "time"} & set(channels):
+        raise DtsError(f"a channel is named {min(clash)!r}; rename it in [input.fields]")
+    records = records[-(MAX_CELLS // len(channels)) :]
+    readings, refused, _ = Decoder(config, channels).decode(records, time.time() * 1000)
+    reasons = ", ".join(f"{count:,} {why}" for why, count in Counter(refused.values()).items())
+    if not len(readings):
+        raise DtsError(f"the topic {topic} has no valid reading ({reasons or 'no such channels'})")
+    if refused:
+        log.warning("left out messages of %s: %s", topic, reasons)
+    frame = pd.DataFrame(readings.values, columns=channels)
+    frame.insert(0, "time", pd.to_datetime(readings.time_ms, unit="ms", utc=True))
+    frame.insert(0, "series", readings.series)
+    return frame
+
+
+def _newest(config: Config) -> Iterator[Record]:
+    """No group is joined, so a running pipeline is not disturbed."""
+    clients.check_topics(config.kafka, [config.input.topic])
+    with clients.explained(config.kafka), closing(clients.consumer(config.kafka)) as consumer:
+        ends = clients.end_offsets(consumer, config.input.topic)
+        firsts = consumer.beginning_offsets(list(ends), clients.CONNECT_MS)
+        held = {key: ends[key] - firsts[key] for key in ends}
+        share = min(MAX_MESSAGES / max(sum(held.values()), 1), 1)
+        consumer.assign(list(ends))
+        source = Source(consumer, {key: ends[key] - int(held[key] * share) for key in ends})
+        source.stop_at(ends)
+        heard_at = time.monotonic()
+        while not source.finished:
+            if records := source.poll():
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > STALL_S:
+                raise DtsError(f"Kafka at {config.kafka.bootstrap_servers} stopped answering")
+            yield from (Record(record.value, record.key, record.timestamp) for record in records)
+
+
+def _find_channels(config: Config, records: list[Record]) -> list[str]:
+    reader, counts = Reader(config, ()), Counter[str]()
+    for record in records:
+        with suppress(Refused):
+            for document in reader.documents(record.value):
+                counts.update(reader.channels(reader.fields(document)))
+    least = _RARE * max(counts.values(), default=0)
+    return [name for name, count in counts.items() if count >= least]

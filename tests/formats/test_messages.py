@@ -1,0 +1,194 @@
+import json
+from datetime import UTC, datetime
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dts_stream.config import load_config
+from dts_stream.errors import DtsError
+from dts_stream.formats.decode import Decoder, Record
+from dts_stream.formats.times import format_time
+
+TIME, MS = "2026-01-02T10:00:00Z", 1_767_348_000_000
+NOW_MS = MS + 400 * 86_400_000
+
+
+def decode(*messages, key=None, stamp=NOW_MS, limits=None, **settings):
+    decoder = Decoder(load_config(input=settings, limits=limits or {}), ["flow", "level"])
+    values = [m if isinstance(m, bytes | None) else json.dumps(m).encode() for m in messages]
+    return decoder.decode([Record(value, key, stamp) for value in values], NOW_MS)
+
+
+def rows(decoded):
+    readings = decoded.readings
+    values = np.where(np.isnan(readings.values), None, readings.values).tolist()
+    return list(zip(readings.series, readings.time_ms.tolist(), values, strict=True))
+
+
+def message(**fields):
+    return {"series": "p", "time": TIME} | fields
+
+
+def test_the_default_format_keeps_numbers_exactly_and_falls_back_to_the_key():
+    decoded = decode(message(flow=0.1 + 0.2, level=None), {"time": TIME, "level": 2**53}, key=b"k")
+    assert rows(decoded) == [("p", MS, [0.1 + 0.2, None]), ("k", MS, [None, 2**53])]
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        *(MS // 1000, MS / 1000, MS, MS * 1000, MS * 10**6, str(MS)),
+        *("2026-01-02T11:00:00+01:00", "2026-01-02 10:00", "2026-01-02t10:00:00.000000001z"),
+    ],
+)
+def test_each_spelling_of_a_time_gives_the_same_instant(time):
+    assert rows(decode(message(time=time)))[0][1] == MS
+
+
+def test_local_times_follow_daylight_saving_and_the_repeated_hour_is_never_guessed():
+    def read(time, stamp=NOW_MS):
+        decoded = decode(message(time=time), timezone="Europe/Berlin", stamp=stamp)
+        return decoded.refused.get(0) or format_time(rows(decoded)[0][1])
+
+    second = int(datetime(2026, 10, 25, 1, 30, 5, tzinfo=UTC).timestamp() * 1000)
+    assert read("2026-07-01 12:00") == "2026-07-01T10:00:00Z"
+    assert read("2026-10-25 02:30", second - 3_600_000) == "2026-10-25T00:30:00Z"
+    assert read("2026-10-25 02:30", second) == "2026-10-25T01:30:00Z"
+    assert read("2026-10-25 02:30") == "ambiguous_time"
+    assert read("2026-03-29 02:30") == "bad_time"
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        (None, "empty"),
+        (b"{", "bad_json"),
+        (b"\xff\x00\xfe", "bad_json"),
+        (b"12", "not_an_object"),
+        (b"[" * 100_000, "too_deep"),
+        (b'{"a":' * 33 + b"1" + b"}" * 33, "too_deep"),
+        (b" " * 1_000_001, "too_large"),
+        (dict.fromkeys(map(str, range(5000)), 1), "too_many_channels"),
+        ({"time": TIME}, "no_series"),
+        (message(series=["p"]), "bad_series"),
+        (message(series="p" * 2000), "bad_series"),
+        (message(series="\ud800"), "bad_series"),
+        ({"series": "p"}, "no_time"),
+        (message(time="yesterday"), "bad_time"),
+        (message(time=True), "bad_time"),
+        (message(time=float("nan")), "bad_time"),
+        (message(time=0), "before_floor"),
+        (message(time=NOW_MS + 86_400_001), "future"),
+        (message(time=10**40), "future"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_junk_is_refused_with_a_reason_and_the_next_message_is_read(value, reason):
+    decoded = decode(value, message(flow=1))
+    assert decoded.refused == {0: reason}
+    assert rows(decoded) == [("p", MS, [1, None])]
+
+
+@pytest.mark.parametrize("bad", ['"high"', "[1]", "{}", "NaN", "Infinity", "1e999", "9" * 400])
+def test_a_bad_field_becomes_a_gap_and_spares_its_neighbour(bad):
+    decoded = decode(f'{{"series":"p","time":"{TIME}","flow":{bad},"level":3}}'.encode())
+    assert rows(decoded) == [("p", MS, [None, 3])] and not decoded.refused
+
+
+def test_an_integer_that_would_be_rounded_is_dead_lettered_and_spares_its_neighbour():
+    decoded = decode(message(flow=2**53 + 1, level=3))
+    assert rows(decoded) == [("p", MS, [None, 3])] and decoded.refused == {0: "inexact_integer"}
+
+
+def test_sentinels_ranges_and_quality_codes_make_counted_gaps():
+    decoded = decode(
+        message(flow=65535, level=101),
+        message(flow=1, level="2.5", flow_q="bad", level_q=192),
+        missing=[65535],
+        valid={"level": [0, 100]},
+        quality="{channel}_q",
+        good_quality=[192],
+    )
+    assert [values for *_, values in rows(decoded)] == [[None, None], [None, 2.5]]
+    assert decoded.gaps == {"sentinel": 1, "range": 1, "quality": 1}
+
+
+def test_nested_fields_and_a_series_of_several_parts():
+    nested = {"meta": {"site": "a/b", "unit": 7, "at": MS}, "data": {"q": {"v": 4}}, "level": 5}
+    settings = {"series": ["meta.site", "meta.unit"], "time": "meta.at"}
+    decoded = decode(nested, fields={"flow": "data.q.v"}, **settings)
+    assert rows(decoded) == [("a\\/b/7", MS, [4, 5])]
+
+
+def test_narrow_rows_alone_or_in_an_array():
+    batch = [message(tag="level", value=2), message(tag="other", value=9), message(value=1)]
+    decoded = decode(message(tag="FT-1", value=1), batch, format="narrow", fields={"flow": "FT-1"})
+    assert rows(decoded) == [("p", MS, [1, None]), ("p", MS, [None, 2])]
+    assert decoded.refused == {1: "no_tag"} and decoded.gaps == {"unknown_channel": 1}
+
+
+def test_telegraf_metrics_alone_or_in_a_batch():
+    metric = {"name": "pump", "tags": {"z": "1", "a": "2"}, "timestamp": MS // 1000}
+    first, other = metric | {"fields": {"flow": 1}}, metric | {"fields": {"cpu": 3}}
+    decoded = decode(first, {"metrics": [first, other]}, format="telegraf")
+    assert rows(decoded) == [("pump,a=2,z=1", MS, [1, None])] * 2
+    assert rows(decode(first, format="telegraf", series="tags.a"))[0][0] == "2"
+
+
+def test_influx_lines_with_escapes_strings_and_a_bad_neighbour():
+    lines = (
+        f'# remark\npump,series=a\\ b\\,c note="x, level=9 \\" y",flow=1.5,level=2i {MS}000000\n'
+        f"no fields here at all\npump,series=d flow=t,level=oops {MS}000000\r\n"
+    )
+    decoded = decode(lines.encode(), b"pump flow=1", format="influx")
+    assert rows(decoded) == [("a b,c", MS, [1.5, 2]), ("d", MS, [1, None])]
+    assert decoded.refused == {0: "bad_line", 1: "no_time"}
+
+
+def test_python_mappings_need_no_kafka():
+    value = {"series": "p", "time": datetime(2026, 1, 2, 10), "flow": np.float32(1.5)}
+    decoded = Decoder(load_config(), ["flow", "level"]).decode([Record(value)], NOW_MS)
+    assert rows(decoded) == [("p", MS, [1.5, None])]
+
+
+def test_a_setting_for_a_channel_that_the_model_lacks_is_an_error():
+    with pytest.raises(DtsError, match="'flwo'"):
+        decode(valid={"flwo": [0, 1]})
+
+
+WORDS = st.sampled_from(
+    [
+        "series",
+        "time",
+        "flow",
+        "tag",
+        "value",
+        "name",
+        "tags",
+        "fields",
+        "timestamp",
+        "metrics",
+        "q",
+    ]
+)
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | WORDS | st.just(MS),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner),
+)
+ALMOST = st.dictionaries(WORDS, ANYTHING, max_size=2).map(
+    lambda change: (
+        message(tag="flow", value=1, name="m", fields={"flow": 1}, timestamp=MS, flow=1) | change
+    )
+)
+LINES = st.lists(st.sampled_from([*'m,= \\"1i\n', "flow=", f" {MS}"])).map("".join).map(str.encode)
+
+
+@pytest.mark.parametrize("format", ["json", "narrow", "telegraf", "influx"])
+@given(st.lists(ANYTHING | ALMOST | LINES | st.binary(), max_size=8))
+def test_every_message_is_read_refused_or_counted(format, messages):
+    for one in messages:
+        decoded = decode(one, format=format, quality="q", good_quality=[1])
+        assert len(decoded.readings) or decoded.refused or decoded.gaps
+        assert not np.isinf(decoded.readings.values).any()
