@@ -15,7 +15,7 @@ from dts_stream.errors import DtsError
 
 class Config(Section, frozen=True):
     windows: WindowConfig = WindowConfig()
-    channels: dict[str, ChannelConfig] = {}
+    channels: dict[str, ChannelConfig] = msgspec.field(default_factory=dict)
     input: InputConfig = msgspec.field(default_factory=InputConfig)
     output: OutputConfig = msgspec.field(default_factory=OutputConfig)
     kafka: KafkaConfig = msgspec.field(default_factory=KafkaConfig)

@@ -1,0 +1,129 @@
+"""A model on disk: `model.json` beside `weights.safetensors`. Needs no torch and runs no pickle."""
+
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from dts_stream.config.channels import ChannelConfig
+from dts_stream.errors import DtsError
+
+FORMAT = 1
+INFO, WEIGHTS = "model.json", "weights.safetensors"
+Reader = Callable[[str], bytes]
+
+
+class Shape(msgspec.Struct, frozen=True):
+    """The size of the network. It sees `length` steps, `patch` to a token."""
+
+    length: int = 64
+    patch: int = 8
+    width: int = 32
+    heads: int = 2
+    expand: int = 2
+    encoder_blocks: int = 1
+    decoder_blocks: int = 1
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """How a model is built, trained and sampled. The ablation varies these."""
+
+    preset: Literal["default", "paper"] = "default"
+    shape: Shape = Shape()
+    steps: int = 2
+    eta: float = 1.0
+    gamma: float = 0.0
+    fourier: float = 1.0
+
+
+PAPER = Recipe("paper", Shape(48, 1, 64, 4, 4, 3, 2), steps=200, eta=0.05, gamma=0.01)
+PRESETS = {"default": Recipe(), "paper": PAPER}
+
+
+class Channel(ChannelConfig, frozen=True, kw_only=True):
+    """A channel's declared kind, and its scaler."""
+
+    name: str
+    centre: float
+    scale: float
+    rests_at_zero: bool = False
+    states: tuple[float, ...] = ()
+
+
+class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    id: str = ""
+    step_ms: int
+    context: int
+    columns: tuple[Channel, ...]
+    groups: tuple[tuple[int, ...], ...]
+    recipe: Recipe
+    training_steps: int = 0
+    validation_vs_linear: float | None = None
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+    def signed(self, weights: bytes) -> "ModelInfo":
+        """With `id` set to a digest of everything that decides the model's results."""
+        described = msgspec.json.encode(msgspec.structs.replace(self, id=""))
+        return msgspec.structs.replace(self, id=hashlib.sha256(described + weights).hexdigest()[:8])
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_file(path: str | Path, name: str, read: Reader | None = None) -> bytes:
+    try:
+        return read(f"{str(path).rstrip('/')}/{name}") if read else Path(path, name).read_bytes()
+    except OSError as error:
+        raise DtsError(
+            f"{path} is not a model folder: cannot read {name} ({error.strerror or error}); "
+            "make one with `dts-stream train`"
+        ) from None
+
+
+def read_info(path: str | Path, read: Reader | None = None) -> ModelInfo:
+    """`read` gives a file's bytes from its full path, for storage other than local disk."""
+    raw = read_file(path, INFO, read)
+    try:
+        version = msgspec.json.decode(raw, type=_Versioned).format
+        if version == FORMAT:
+            return msgspec.json.decode(raw, type=ModelInfo)
+    except msgspec.DecodeError as error:
+        raise DtsError(f"{INFO} in {path} is damaged ({error}); restore it or retrain") from None
+    raise DtsError(f"{path} has model format {version}, not {FORMAT}; upgrade dts-stream")
+
+
+def check_target(path: str | Path) -> None:
+    """Refuse a path where saving a model would destroy something else."""
+    folder = Path(path)
+    if folder.exists() and (
+        not folder.is_dir() or {file.name for file in folder.iterdir()} - {INFO, WEIGHTS}
+    ):
+        raise DtsError(f"{path} exists and is not a model folder; choose another path")
+
+
+def write_folder(path: str | Path, info: ModelInfo, weights: bytes) -> None:
+    """Write both files aside, then move them in, so that an error leaves no half a model."""
+    check_target(path)
+    folder = Path(path)
+    existed = folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {WEIGHTS: weights, INFO: msgspec.json.format(msgspec.json.encode(info))}
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            for name, content in files.items():
+                Path(scratch, name).write_bytes(content)
+            for name in files:
+                Path(scratch, name).replace(folder / name)
+    except BaseException:
+        if not existed:
+            shutil.rmtree(folder)
+        raise

@@ -1,0 +1,118 @@
+"""Training history: cleaned, scaled, split for validation, and drawn from as spans."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+import numpy as np
+
+from dts_stream.config.channels import ChannelConfig
+from dts_stream.errors import DtsError
+from dts_stream.model.folder import Channel
+from dts_stream.model.kinds import straighten
+from dts_stream.windows.batch import Series
+
+MAX_CELLS = 8_000_000
+MIN_ROWS = 16
+GROUP = 12
+_PIECE = 8192
+
+
+class History:
+    """All series end to end. Every sixth block of rows is held out for validation."""
+
+    def __init__(
+        self, series: Sequence[Series], names: Sequence[str], kinds: Mapping[str, ChannelConfig]
+    ) -> None:
+        if unknown := sorted(set(kinds) - set(names)):
+            raise DtsError(f"settings name the channel {unknown[0]!r}; the data has {list(names)}")
+        declared = [kinds.get(name, ChannelConfig()) for name in names]
+        pieces = _thin([one for one in series if len(one.values)])
+        lengths = np.array([len(piece.values) for piece in pieces], int)
+        self.values = np.concatenate(
+            [straighten(piece.values[None], declared)[0] for piece in pieces]
+            or [np.empty((0, len(names)))]
+        )
+        self.piece = np.repeat(np.arange(len(pieces)), lengths)
+        first = np.array([piece.start for piece in pieces], int) - (lengths.cumsum() - lengths)
+        self.step = first[self.piece] + np.arange(len(self.values))
+        self.values[~np.isfinite(self.values)] = np.nan
+        rows = np.flatnonzero(~np.isnan(self.values).all(axis=1))
+        if len(rows) < MIN_ROWS:
+            raise DtsError(f"training needs {MIN_ROWS} rows with values or more; got {len(rows)}")
+        self.keys = np.unique([piece.key for piece in pieces], return_inverse=True)[1][self.piece]
+        self.columns = tuple(
+            self._clean(index, name, declared[index]) for index, name in enumerate(names)
+        )
+        block = np.clip(len(rows) // 48, 2, 256)
+        self.held_out = np.zeros(len(self.values), bool)
+        self.held_out[rows] = (len(rows) - 1 - np.arange(len(rows))) // block % 6 == 0
+        self.rows = {held: rows[self.held_out[rows] == held] for held in (False, True)}
+
+    def draw(
+        self, rng: np.random.Generator, count: int, span: range, held_out: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Spans around random rows: values, their first steps, and the rows that may be scored."""
+        anchor = rng.choice(self.rows[held_out], count)
+        wanted = anchor[:, None] + np.array(span)
+        index = wanted.clip(0, len(self.values) - 1)
+        inside = (index == wanted) & (self.piece[index] == self.piece[anchor, None])
+        values = self.values[index]
+        values[~inside] = np.nan
+        return values, self.step[anchor] + span.start, inside & (self.held_out[index] == held_out)
+
+    def groups(self) -> tuple[tuple[int, ...], ...]:
+        """Channels in groups of at most GROUP that move together, so that cost stays linear."""
+        count = len(self.columns)
+        changes = np.sign(np.nan_to_num(np.diff(self.values[-20_000:], axis=0)))
+        changes /= np.linalg.norm(changes, axis=0) + 1e-9
+        likeness = np.square(changes.T @ changes)
+        limit = -(-count // -(-count // GROUP))
+        groups = [[channel] for channel in range(count)]
+        for pair in np.argsort(-likeness, axis=None, kind="stable"):
+            one, other = (next(g for g in groups if n in g) for n in divmod(int(pair), count))
+            if one is not other and len(one) + len(other) <= limit:
+                one += other
+                groups.remove(other)
+        return tuple(tuple(sorted(group)) for group in groups)
+
+    def _clean(self, index: int, name: str, declared: ChannelConfig) -> Channel:
+        """Blank the channel's wild outliers, and find its scaler."""
+        column = self.values[:, index]
+        for rows in self.by_series():
+            distinct = np.unique(column[rows][~np.isnan(column[rows])])
+            if len(distinct) >= 8:
+                low, high = np.quantile(distinct, [0.02, 0.98], method="nearest")
+                low, high = max(low, distinct[1]), min(high, distinct[-2])
+                reach = 10 * (high - low)
+                column[rows[(column[rows] < low - reach) | (column[rows] > high + reach)]] = np.nan
+        seen = column[~np.isnan(column)]
+        if not len(seen):
+            seen = np.zeros(1)
+        parts = (column[rows][~np.isnan(column[rows])] for rows in self.by_series())
+        spreads = [part.std() for part in parts if len(part) and np.ptp(part) > 0]
+        return Channel(
+            **msgspec.structs.asdict(declared),
+            name=name,
+            centre=float(np.median(seen)),
+            scale=float(np.median(spreads)) if spreads else 1.0,
+            rests_at_zero=bool(seen.min() == 0 and seen.max() > 0 and (seen == 0).mean() > 0.002),
+            states=tuple(np.unique(seen)[:256].tolist()) if declared.kind == "state" else (),
+        )
+
+    def by_series(self, most: int = 1000) -> list[np.ndarray]:
+        """The rows of each of the first series."""
+        edges = np.flatnonzero(np.diff(self.keys)) + 1
+        return np.split(np.arange(len(self.keys)), edges[:most])[:most]
+
+
+def _thin(series: list[Series]) -> list[Series]:
+    """Evenly spread pieces of a history that is larger than training could use."""
+    excess = sum(one.values.size for one in series) / MAX_CELLS
+    if excess <= 1:
+        return series
+    pieces = [
+        Series(one.key, one.start + row, one.values[row : row + _PIECE])
+        for one in series
+        for row in range(0, len(one.values), _PIECE)
+    ]
+    return [pieces[int(n)] for n in np.arange(0, len(pieces), excess)]

@@ -1,0 +1,220 @@
+"""A trained model, resident on its device. Arrays are (batch, time, channel), NaN for gaps."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from dts_stream.errors import DtsError
+from dts_stream.model import folder, kinds
+from dts_stream.model.estimate import Z90, Estimate
+from dts_stream.model.folder import ModelInfo, Reader
+from dts_stream.model.guided import GuidedModel, Noise
+from dts_stream.model.paper import PaperModel
+
+# Spans times channels in one pass: few enough to stay in a CPU's cache, enough to fill a GPU.
+_CHUNK_ROWS = {"cpu": 1536, "cuda": 32_768}
+_RESIDENT = 4
+_MIN_PATHS = 16
+_loaded: dict[tuple[str, str, str], "Imputer"] = {}
+_loading = threading.Lock()
+
+
+def pick_device(name: str | None = None) -> torch.device:
+    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def build(info: ModelInfo) -> GuidedModel | PaperModel:
+    return PaperModel(info) if info.recipe.preset == "paper" else GuidedModel(info)
+
+
+class Imputer:
+    def __init__(self, info: ModelInfo, model: GuidedModel | PaperModel) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.device = str(next(model.parameters()).device)
+        self.info = info if info.id else info.signed(self._weights())
+
+    @classmethod
+    def load(
+        cls, path: str | Path, read: Reader | None = None, device: str | None = None
+    ) -> "Imputer":
+        """The process keeps one copy of each model."""
+        info, target = folder.read_info(path, read), pick_device(device)
+        key = str(path), info.id, str(target)
+        with _loading:
+            if key not in _loaded:
+                weights = folder.read_file(path, folder.WEIGHTS, read)
+                if info.signed(weights).id != info.id:
+                    raise DtsError(f"the model in {path} is damaged or edited; restore or retrain")
+                with torch.random.fork_rng(devices=[]):
+                    model = build(info)
+                model.load_state_dict(safetensors.torch.load(weights))
+                model.prepare()
+                if len(_loaded) >= _RESIDENT:
+                    del _loaded[next(iter(_loaded))]
+                _loaded[key] = cls(info, model.to(target))
+            return _loaded[key]
+
+    def save(self, path: str | Path) -> None:
+        folder.write_folder(path, self.info, self._weights())
+
+    def impute(
+        self, values: np.ndarray, start: np.ndarray, own: slice, parts: bool = False
+    ) -> Estimate:
+        """Estimate `values[:, own]`, which begins at the steps `start`."""
+        straight = kinds.straighten(values, self.info.columns)
+        tiles = [
+            self._estimate(straight, start + at, own.start + at, place, parts)
+            for at, place in self._tiles(own)
+        ]
+        return self._finish(tiles, values, own)
+
+    def forecast(self, history: np.ndarray, start: np.ndarray, horizon: int) -> Estimate:
+        """Estimate `horizon` steps from `start`. Past the model's own, it feeds on its forecast."""
+        straight, tiles = kinds.straighten(history, self.info.columns), list[Estimate]()
+        length, reach = self.model.length, self.model.horizons
+        ahead = next((steps for steps in reach if steps >= horizon), reach[-1])
+        for done in range(0, horizon, ahead):
+            place = slice(length - ahead, length - ahead + min(ahead, horizon - done))
+            tile = self._estimate(straight, start + done, straight.shape[1], place, False)
+            if tiles:
+                last = tiles[-1]
+                for edge, before, sign in ((tile.lo, last.lo, -1), (tile.hi, last.hi, 1)):
+                    carried = (before - last.value)[:, -1:]
+                    edge[:] = tile.value + sign * np.hypot(edge - tile.value, carried)
+            tiles.append(tile)
+            if done + ahead < horizon:
+                straight = np.concatenate([straight[:, -self.model.span :], tile.value], axis=1)
+        known = history.shape[1]
+        padded = _cut(history, 0, known + horizon)
+        return self._finish(tiles, padded, slice(known, known + horizon))
+
+    def paths(self, values: np.ndarray, start: np.ndarray, own: slice, count: int) -> np.ndarray:
+        """Joint samples of `values[:, own]`, (batch, count, time, channel).
+
+        The sampler gives their shapes; each cell's spread is then matched to its interval.
+        """
+        straight, draws = kinds.straighten(values, self.info.columns), max(count, _MIN_PATHS)
+        tiles, drawn = [], []
+        for at, place in self._tiles(own):
+            tiles.append(self._estimate(straight, start + at, own.start + at, place, False))
+            spans = self._spans(straight, own.start + at, place)
+            first = start + at - self._lead(place)
+            samples = np.empty((draws, len(spans), place.stop - place.start, spans.shape[2]))
+            for number in range(draws):
+                for rows, batch, steps in self._chunks(spans, first):
+                    with torch.no_grad():
+                        core = self.model.draw(batch, steps, self._noise(spans[rows], number))
+                    samples[number, rows] = core[..., place].mT.cpu().numpy()
+            drawn.append(samples)
+        value, lo, hi = _bands(tiles)
+        scores = np.concatenate(drawn, axis=2)
+        scores -= scores.mean(axis=0)
+        scores = (scores / (Z90 * scores.std(axis=0) + 1e-300))[:count]
+        paths = value + scores * np.where(scores < 0, value - lo, hi - value)
+        for path in paths:
+            kinds.constrain(path[None], values, own, self.info.columns)
+        return np.where(np.isnan(values[:, own]), paths, values[:, own]).swapaxes(0, 1)
+
+    @torch.no_grad()
+    def generate(self, count: int, seed: int = 0) -> np.ndarray:
+        """Synthetic windows, (count, time, channel)."""
+        generator, windows = torch.Generator().manual_seed(seed), []
+        for done in range(0, count, self._chunk):
+            shape = min(self._chunk, count - done), len(self.info.columns), self.model.length
+
+            def noise(shape: tuple[int, ...] = shape) -> torch.Tensor:
+                return torch.randn(shape, generator=generator).to(self.device)
+
+            windows.append(self.model.generate(shape[0], noise).mT.cpu().numpy())
+        return kinds.plausible(np.concatenate(windows), self.info.columns)
+
+    @property
+    def _chunk(self) -> int:
+        widest = max(len(group) for group in self.info.groups)
+        return max(_CHUNK_ROWS[self.device.partition(":")[0]] // max(widest, 4), 1)
+
+    def _weights(self) -> bytes:
+        state = self.model.state_dict()
+        return safetensors.torch.save({name: state[name].cpu().contiguous() for name in state})
+
+    def _tiles(self, own: slice) -> Iterator[tuple[int, slice]]:
+        """Split a window into pieces: each one's offset in it, and its place in the model's core."""
+        margin, total = self.model.margin, own.stop - own.start
+        most = self.model.length - 2 * margin
+        for at in range(0, total, most):
+            size = min(most, total - at)
+            yield at, slice(margin + most - size, margin + most)
+
+    def _spans(self, values: np.ndarray, at: int, place: slice) -> np.ndarray:
+        """The model's spans, cut so that `values[:, at]` falls on the start of `place`."""
+        first = at - self._lead(place)
+        return _cut(values, first, first + self.model.span)
+
+    def _lead(self, place: slice) -> int:
+        """The steps of a span that come before `place`."""
+        return self.model.span - self.model.length + place.start
+
+    def _chunks(
+        self, spans: np.ndarray, first: np.ndarray
+    ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+        for row in range(0, len(spans), self._chunk):
+            rows = slice(row, row + self._chunk)
+            batch = torch.from_numpy(np.ascontiguousarray(spans[rows].transpose(0, 2, 1)))
+            yield rows, batch.to(self.device), torch.tensor(first[rows], device=self.device)
+
+    def _noise(self, spans: np.ndarray, number: int = 0) -> Noise:
+        """Seeded by the model and each span's own values, so neighbours and retries change none."""
+        generators: list[np.random.Generator] = []
+
+        def noise() -> torch.Tensor:
+            for span in spans[len(generators) :]:
+                content = np.nan_to_num(span).tobytes() + f"{self.info.id}/{number}".encode()
+                generators.append(np.random.default_rng(list(hashlib.sha256(content).digest())))
+            shape = spans.shape[2], self.model.length
+            white = [generator.standard_normal(shape, np.float32) for generator in generators]
+            return torch.from_numpy(np.stack(white)).to(self.device)
+
+        return noise
+
+    @torch.no_grad()
+    def _estimate(
+        self, values: np.ndarray, start: np.ndarray, at: int, place: slice, parts: bool
+    ) -> Estimate:
+        spans = self._spans(values, at, place)
+        whole = Estimate.blank((len(spans), place.stop - place.start, spans.shape[2]), parts)
+        for rows, batch, first in self._chunks(spans, start - self._lead(place)):
+            result = self.model.estimate(batch, first, place, parts, self._noise(spans[rows]))
+            whole.value[rows], whole.lo[rows], whole.hi[rows] = result.bands.mT.cpu().numpy()
+            whole.strength[rows] = result.strength.cpu().numpy()
+            whole.residual[rows] = result.residual.cpu().numpy()
+            if whole.parts is not None and result.parts is not None:
+                whole.parts[rows, ..., :2] = result.parts.permute(1, 3, 2, 0).cpu().numpy()
+        return whole
+
+    def _finish(self, tiles: list[Estimate], values: np.ndarray, own: slice) -> Estimate:
+        bands, parts = _bands(tiles), None
+        kinds.constrain(bands, values, own, self.info.columns)
+        np.copyto(bands, values[:, own], where=~np.isnan(values[:, own]))
+        if tiles[0].parts is not None:
+            parts = np.concatenate([tile.parts for tile in tiles], axis=1)
+            # The residual takes in guidance's correction, so that the parts sum to the value.
+            parts[..., 2] = bands[0] - parts[..., 0] - parts[..., 1]
+        strength, residual = np.mean([(tile.strength, tile.residual) for tile in tiles], axis=0)
+        return Estimate(bands[0], bands[1], bands[2], strength, residual, parts)
+
+
+def _bands(tiles: list[Estimate]) -> np.ndarray:
+    return np.concatenate([(tile.value, tile.lo, tile.hi) for tile in tiles], axis=2)
+
+
+def _cut(values: np.ndarray, first: int, stop: int) -> np.ndarray:
+    """`values[:, first:stop]`, with NaN where that reaches past either end."""
+    if first >= 0 and stop <= values.shape[1]:
+        return values[:, first:stop]
+    padding = (0, 0), (max(-first, 0), max(stop - values.shape[1], 0)), (0, 0)
+    return np.pad(values[:, max(first, 0) : stop], padding, constant_values=np.nan)

@@ -1,0 +1,116 @@
+"""Channels that are not plain gauges. Arrays are (batch, time, channel), in the channels' units.
+
+`straighten` makes each channel continuous for the model; `constrain` takes its estimates back.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dts_stream.config.channels import ChannelConfig
+from dts_stream.model.folder import Channel
+from dts_stream.windows.gaps import gap_ends, next_measured, previous_measured
+
+
+def straighten(values: np.ndarray, channels: Sequence[ChannelConfig]) -> np.ndarray:
+    """Unwrap angles, and take resets and spurious zeros out of counters."""
+    if not any(channel.kind in ("angle", "counter") for channel in channels):
+        return values
+    values = values.copy()
+    for index, channel in enumerate(channels):
+        column = values[..., index : index + 1]
+        if channel.kind == "angle":
+            turns = np.nan_to_num((column - _neighbours(column)[0]) / channel.period).round()
+            column -= channel.period * turns.cumsum(axis=1)
+        elif channel.kind == "counter":
+            column[:] = _without_glitches(column)
+            before = _neighbours(column)[0]
+            column += _lost_at_resets(column, before).cumsum(axis=1)
+    return values
+
+
+def constrain(
+    estimates: np.ndarray, values: np.ndarray, own: slice, channels: Sequence[Channel]
+) -> None:
+    """Put `estimates` (any, batch, time, channel) of `values[:, own]` in range, in place.
+
+    Each rule keeps the order of estimates, so a value stays between its `lo` and `hi`. An angle's
+    are all turned with the first, and may pass zero or the period.
+    """
+    for index, channel in enumerate(channels):
+        column, guess = values[..., index : index + 1], estimates[..., index : index + 1]
+        if channel.kind == "angle":
+            start = channel.min or 0.0
+            guess[:] = guess.clip(guess[0] - channel.period / 2, guess[0] + channel.period / 2)
+            guess -= (guess[0] - start) // channel.period * channel.period
+            continue
+        if channel.kind == "counter":
+            guess[:] = _count(guess, column, own, channel)
+        if channel.rests_at_zero:
+            guess[:] = np.where((column < 0).any(axis=1, keepdims=True), guess, guess.clip(0))
+        if channel.min is not None or channel.max is not None:
+            guess[:] = guess.clip(channel.min, channel.max)
+        if channel.kind == "state":
+            guess[:] = _nearest_state(guess, column, own)
+
+
+def plausible(windows: np.ndarray, channels: Sequence[Channel]) -> np.ndarray:
+    """Put synthetic windows, which have no measurements to lean on, in range."""
+    for index, channel in enumerate(channels):
+        column = windows[..., index]
+        if channel.kind == "angle":
+            column[:] = (column - (channel.min or 0)) % channel.period + (channel.min or 0)
+        elif channel.kind == "counter":
+            column[:] = np.maximum.accumulate(column.clip(0), axis=1)
+        elif channel.states:
+            states = np.array(channel.states)
+            column[:] = states[np.searchsorted((states[1:] + states[:-1]) / 2, column)]
+        column[:] = column.clip(0 if channel.rests_at_zero else None).clip(channel.min, channel.max)
+    return windows
+
+
+def _neighbours(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The measurements strictly before and after each cell; NaN where there is none."""
+    padded = np.pad(column, ((0, 0), (1, 1), (0, 0)), constant_values=np.nan)
+    observed = ~np.isnan(padded)
+    before = previous_measured(observed)[:, :-2].clip(0)
+    after = next_measured(observed)[:, 2:].clip(max=padded.shape[1] - 1)
+    return np.take_along_axis(padded, before, 1), np.take_along_axis(padded, after, 1)
+
+
+def _without_glitches(column: np.ndarray) -> np.ndarray:
+    """Drop zeros after which the count carries on from where it was."""
+    before, after = _neighbours(np.where(column == 0, np.nan, column))
+    return np.where((column == 0) & (after >= before), np.nan, column)
+
+
+def _lost_at_resets(column: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """A fall by half or more is a restart from zero; a smaller one is a correction."""
+    return np.where(column < before, np.where(column <= before / 2, before, before - column), 0)
+
+
+def _count(guess: np.ndarray, column: np.ndarray, own: slice, channel: Channel) -> np.ndarray:
+    """Rise from the measurement before the gap, and never past the one after it."""
+    clean = _without_glitches(column)
+    left = gap_ends(clean)[0][:, own]
+    start, end, _ = (part[:, own] for part in gap_ends(straighten(column, [channel])))
+    right = _neighbours(clean)[1][:, own]
+    # Where the counter was reset in the gap, nothing says when: count on from its start.
+    room = np.where(right >= left, right - left, np.where(np.isnan(right), np.inf, end - start))
+    rise = (guess - start).clip(0, room)
+    gap = np.isnan(column[:, own])
+    for step in range(1, rise.shape[2]):
+        earlier = np.where(gap[:, step] & gap[:, step - 1], rise[:, :, step - 1], 0)
+        rise[:, :, step] = np.maximum(rise[:, :, step], earlier)
+    return np.minimum(left + rise, np.where(right >= left, right, np.inf))
+
+
+def _nearest_state(guess: np.ndarray, column: np.ndarray, own: slice) -> np.ndarray:
+    """The nearer of the gap's two ends for the first estimate; any state seen for the others."""
+    left, right, _ = (part[:, own] for part in gap_ends(column))
+    chosen = np.where(np.abs(guess[0] - left) <= np.abs(guess[0] - right), left, right)
+    seen = column[None, :, None, :, 0]
+    distance = np.nan_to_num(np.abs(guess[1:] - seen), nan=np.inf)
+    others = np.take_along_axis(seen, distance.argmin(axis=-1, keepdims=True), -1)
+    others = np.where(guess[1:] < guess[0], np.minimum(others, chosen), np.maximum(others, chosen))
+    return np.concatenate([chosen[None], others])

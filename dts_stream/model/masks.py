@@ -1,0 +1,48 @@
+"""The gaps that training cuts into its spans."""
+
+import numpy as np
+
+from dts_stream.model.frame import CORE, PAST, SPAN
+
+SCATTER, DENSE, OUTAGE, BLACKOUT, FORECAST, SILENCE = range(6)
+PATTERNS = 6
+_SHARES = (0.17, 0.13, 0.24, 0.17, 0.26, 0.03)
+NEAR, FAR = 16, 48  # the two horizons that the model forecasts in one call
+
+
+def cut(rng: np.random.Generator, count: int, channels: int) -> tuple[np.ndarray, ...]:
+    """Cells to hide (batch, channel, SPAN), steps to score (batch, CORE), and each one's pattern."""
+    pattern = np.searchsorted(np.cumsum(_SHARES), (np.arange(count) + rng.random()) / count)
+    pattern = pattern.clip(max=PATTERNS - 1)
+    kind = pattern[:, None, None]
+    time = np.arange(SPAN)
+
+    rate = np.select(
+        [kind == SCATTER, kind == DENSE],
+        [rng.uniform(0.03, 0.25, kind.shape), rng.uniform(0.25, 0.65, kind.shape)],
+        rng.uniform(0, 0.2, kind.shape) * (rng.random(kind.shape) < 0.2),
+    )
+    hidden = rng.random((count, channels, SPAN), np.float32) < rate
+
+    def runs(rows: int, longest: np.ndarray, chance: float, first: int, last: int) -> np.ndarray:
+        length = 2 + rng.random((count, rows, 1)) * longest
+        start = rng.integers(first, last, length.shape) - length / 2
+        return (time >= start) & (time < start + length) & (rng.random(length.shape) < chance)
+
+    longest = np.where(rng.random(kind.shape) < 0.85, 24, 56)
+    outage = runs(channels, longest, max(0.55, 1 / channels), PAST + 8, SPAN - 8)
+    outage |= runs(channels, longest, 0.7, 0, PAST)
+    blackout = runs(1, longest / 2, 1, PAST + 14, SPAN - 14) | runs(1, longest / 2, 1, 0, SPAN)
+    hidden |= outage & (kind == OUTAGE) | blackout & (kind == BLACKOUT)
+
+    ahead = np.select([kind == FORECAST, kind == SILENCE], [NEAR, FAR], 0)
+    # Some spans end early, start late, or lack a channel throughout.
+    short = rng.integers(0, 32, kind.shape) * (rng.random(kind.shape) < 0.04)
+    young = rng.integers(0, PAST + 24, kind.shape) * (rng.random(kind.shape) < 0.08)
+    hidden |= (time >= SPAN - np.maximum(ahead, short)) | (time < young)
+    hidden |= rng.random((count, channels, 1)) < 0.01
+    core = np.arange(CORE)
+    scored = np.where(
+        ahead[:, 0] > 0, core >= CORE - ahead[:, 0], (core >= 12) & (core < CORE - 12)
+    )
+    return hidden, scored, pattern
