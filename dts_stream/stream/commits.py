@@ -4,12 +4,18 @@ The offset is the oldest one still needed, context included. Its metadata holds 
 to which all output is acknowledged: a restart reads that stretch again only to rebuild its state.
 """
 
+import logging
+import time
 from collections.abc import Iterable
 
 import msgspec
+from kafka import KafkaConsumer
 from kafka.structs import OffsetAndMetadata, TopicPartition
 
 from dts_stream.errors import DtsError
+from dts_stream.stream.clients import CONNECT_MS
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 MARK_RECORDS = 1000
@@ -37,6 +43,30 @@ def read_commit(committed: OffsetAndMetadata | None) -> Commit | None:
     if commit.dts != VERSION:
         raise DtsError(f"the group's commits are of version {commit.dts}; use a new --group")
     return commit
+
+
+def resume_point(
+    consumer: KafkaConsumer, partitions: list[TopicPartition], shape: list[int] | None = None
+) -> tuple[Offsets, Offsets, Commit]:
+    """Where to start reading, where the silent rebuild ends, and what the commits say together.
+
+    Only commits of this `shape` count, or without one, those of the first that is found.
+    """
+    first = consumer.beginning_offsets(partitions, CONNECT_MS) if partitions else {}
+    last = consumer.end_offsets(partitions, CONNECT_MS) if partitions else {}
+    starts, sent, commits = dict(first), dict(first), []
+    for key in partitions:
+        committed = consumer.committed(key, metadata=True, timeout_ms=CONNECT_MS)
+        if not committed or committed.offset > last[key]:
+            continue
+        if committed.offset < first[key]:
+            log.warning("partition %d has dropped records that were still needed", key.partition)
+        starts[key] = sent[key] = max(committed.offset, first[key])
+        if (commit := read_commit(committed)) and commit.shape == (shape := shape or commit.shape):
+            sent[key] = max(min(commit.sent, last[key]), starts[key])
+            commits.append(commit)
+    since_ms = min((commit.since_ms for commit in commits), default=int(time.time() * 1000))
+    return starts, sent, Commit(0, shape or [], all(c.flushed for c in commits), since_ms)
 
 
 class Rewind:

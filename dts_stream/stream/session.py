@@ -16,7 +16,7 @@ from dts_stream.config import Config
 from dts_stream.formats.decode import Decoder, Record
 from dts_stream.monitoring import metrics
 from dts_stream.stream import clients, steps
-from dts_stream.stream.commits import Commit, Offsets, Rewind, read_commit
+from dts_stream.stream.commits import Commit, Offsets, Rewind, resume_point
 from dts_stream.stream.ledger import Ledger
 from dts_stream.stream.source import Source
 from dts_stream.stream.spread import Claims, in_sent_order
@@ -45,21 +45,8 @@ class Session:
         self._began = time.monotonic()
         self._windower = windower = steps.new_windower(config, model.info)
         owned = list(consumer.assignment())
-        first = consumer.beginning_offsets(owned, clients.CONNECT_MS) if owned else {}
-        last = consumer.end_offsets(owned, clients.CONNECT_MS) if owned else {}
-        starts, sent, commits = {}, {}, []
-        for key in owned:
-            committed = consumer.committed(key, metadata=True, timeout_ms=clients.CONNECT_MS)
-            if committed and committed.offset < first[key]:
-                log.warning("partition %d no longer has all that is needed", key.partition)
-            start = committed.offset if committed and committed.offset <= last[key] else 0
-            starts[key] = sent[key] = max(start, first[key])
-            if (commit := read_commit(committed)) and commit.shape == windower.shape:
-                sent[key] = max(min(commit.sent, last[key]), sent[key])
-                commits.append(commit)
-        self._flushed = all(commit.flushed for commit in commits)
-        self._since_ms = min((commit.since_ms for commit in commits), default=int(_now_ms()))
-        windower.bury(ledger.tombstones(windower.shape, self._since_ms))
+        starts, sent, self._resumed = resume_point(consumer, owned, windower.shape)
+        windower.bury(ledger.tombstones(windower.shape, self._resumed.since_ms))
         shared = len(owned) < len(consumer.partitions_for_topic(config.input.topic))
         self._claims = Claims(ledger, {key.partition for key in owned}, shared)
         self.source = Source(consumer, starts)
@@ -71,19 +58,12 @@ class Session:
     def rebuild(self, records: list[Record]) -> None:
         readings = self._decoder.decode(records, _now_ms()).readings
         readings = self._prepare(records, readings)
-        # Which readings a limit refuses depends on where reading began, so these may be new.
-        refused = {
-            int(readings.record[row]): reason
-            for row, reason in self._windower.add(readings).refused
-            if reason.startswith("too_many")
-        }
+        self._dead_letter(records, steps.rebuild(self._windower, readings))
         self._claims.note(readings, self._windower)
-        self._dead_letter(records, refused)
-        self._windower.skip()
         metrics.lag("worker", self.source.lag)
 
     def resume(self, ends: Offsets | None) -> None:
-        self._windower.skip(flush=self._flushed)
+        self._windower.skip(flush=self._resumed.flushed)
         self.source.stop_at({} if ends is None else dict.fromkeys(self.source.positions, 0) | ends)
         self._commit_at = time.monotonic() + min(self._config.kafka.commit_s, 1)
         log.info(
@@ -147,7 +127,9 @@ class Session:
 
     def _commit_offsets(self, flushed: bool) -> bool:
         offsets = {
-            key: Commit(sent, self._windower.shape, flushed, self._since_ms).at(self._needed[key])
+            key: Commit(sent, self._windower.shape, flushed, self._resumed.since_ms).at(
+                self._needed[key]
+            )
             for key, sent in self.source.positions.items()
         }
         try:

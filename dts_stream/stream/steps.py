@@ -61,6 +61,14 @@ def add(windower: Windower, readings: Readings) -> dict[int, str]:
     return {int(readings.record[row]): reason for row, reason in refused}
 
 
+def rebuild(windower: Windower, readings: Readings) -> dict[int, str]:
+    """`add`, for readings that were dealt with before a restart: no window goes out again."""
+    refused = windower.add(readings).refused
+    windower.skip()
+    # Which readings a limit refuses depends on where reading began, so these may be new.
+    return {int(readings.record[row]): why for row, why in refused if why.startswith("too_many")}
+
+
 def dead_letters(records: Sequence[Record], refused: dict[int, str]) -> list[Message]:
     metrics.dead_letters(refused.values())
     for reason in set(refused.values()):
