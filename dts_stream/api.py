@@ -16,7 +16,8 @@ from dts_stream.config.windows import WindowConfig
 from dts_stream.errors import DtsError
 from dts_stream.formats.files import results
 from dts_stream.formats.files.cells import quoted
-from dts_stream.formats.files.dataset import Dataset, index_names, read_file, read_frame
+from dts_stream.formats.files.dataset import Dataset, read_file, read_frame
+from dts_stream.formats.files.frames import shaped_like
 from dts_stream.formats.files.options import ReadOptions
 from dts_stream.formats.files.step import format_step
 from dts_stream.formats.files.writing import check_target, write_table
@@ -149,6 +150,7 @@ def train_on(
     channels = list(dict.fromkeys(name for data in history for name in data.channels))
     if unknown := [name for name in kinds if name not in channels]:
         raise DtsError(f"{quoted(unknown)} is declared, but the channels are {quoted(channels)}")
+    kinds = {name: ChannelConfig("angle") for data in history for name in data.angles} | dict(kinds)
     stretches = []
     for data in history:
         grid = data.grid
@@ -162,25 +164,10 @@ def train_on(
 
 
 def _tell(data: Dataset) -> None:
-    """Log what was inferred; loudly if some of the input was set aside."""
+    """Log what was inferred; loudly if readings had to share a step."""
     log.log(logging.WARNING if data.grid.shared else logging.INFO, "%s", data.summary)
 
 
 def _like(source: Frame, data: Dataset, tables: Iterable[pa.Table]) -> pd.DataFrame:
-    """The result, with its time and keys where the source had them, and of the same types."""
-    source, result = pd.DataFrame(source), pa.concat_tables(tables).to_pandas()
-    levels = dict(zip(index_names(source), source.index.names, strict=False))
-    given = source.iloc[:0].rename(columns=str).rename_axis(index=list(levels) or None)
-    dtypes = {**dict(given.index.to_frame().dtypes), **dict(given.dtypes)}
-    if (
-        data.time_name in dtypes
-        and dtypes[data.time_name].kind == "M"
-        and data.grid.step_ms >= 1000
-    ):
-        unit = pd.DatetimeIndex(pd.array([], dtypes[data.time_name])).unit
-        result[data.time_name] = result[data.time_name].dt.as_unit(unit)
-    result = result.astype({key: dtypes[key] for key in data.labels if key in dtypes})
-    index = [name for name in levels if name in (data.time_name, *data.labels)]
-    if index:
-        result = result.set_index(index).rename_axis(index=[levels[name] for name in index])
-    return result
+    result = pa.concat_tables(tables).to_pandas()
+    return shaped_like(pd.DataFrame(source), result, [data.time_name, *data.labels])

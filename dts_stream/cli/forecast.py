@@ -12,13 +12,13 @@ from dts_stream.formats.files.options import ReadOptions
 @click.command()
 @click.argument("file", type=options.FILE)
 @click.option("--model", type=options.PATH, required=True, help="A model folder, from `train`.")
-@click.option("--horizon", type=int, required=True, metavar="STEPS", help="How far to forecast.")
+@click.option(
+    "--horizon", type=click.IntRange(1), metavar="STEPS", help="How far to forecast.  [default: 12]"
+)
 @click.option("--out", type=options.PATH, required=True, help="A .csv, .tsv, .parquet or .jsonl.")
 @options.config_options()
 @options.file_options
-def command(
-    file: Path, model: Path, horizon: int, out: Path, config: Config, reading: ReadOptions
-) -> None:
+def command(file: Path, model: Path, out: Path, config: Config, reading: ReadOptions) -> None:
     """Forecast the steps after each series' last row.
 
     Each channel c comes with its 90% interval, from c__lo to c__hi.
@@ -33,6 +33,9 @@ def command(
     data = options.read_for(file, reading, model)
     with options.progress("forecasting") as report:
         write_table(
-            out, forecast_tables(options.load(model), data, horizon, config.windows, report)
+            out,
+            forecast_tables(
+                options.load(model), data, config.windows.horizon, config.windows, report
+            ),
         )
     click.echo(f"wrote {out}", err=True)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dts_stream.config import Config, load_config
+from dts_stream.config.windows import WindowConfig
 from dts_stream.formats.files.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -124,9 +125,14 @@ def config_options(*groups: list[Callable[[Command], Command]]) -> Callable[[Com
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gathered(config_path: Path | None, **given: Any) -> None:
-            windows = {key: given.pop(key, None) for key in ("window", "lookahead", "max_gap")}
+            windows = {key: given.pop(key, None) for key in WindowConfig.__struct_fields__}
             channels = dict(map(_parse_kind, given.pop("kind", ())))
-            command(config=load_config(config_path, windows=windows, channels=channels), **given)
+            kafka = {"bootstrap_servers": given.pop("bootstrap_servers", None)}
+            topic = {"topic": given.pop("input_topic", None)}
+            config = load_config(
+                config_path, windows=windows, channels=channels, kafka=kafka, input=topic
+            )
+            command(config=config, **given)
 
         return _add([option for group in (*groups, _SETTINGS) for option in group], gathered)
 

@@ -1,12 +1,17 @@
 """`dts-stream train`."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from dts_stream.cli import options
 from dts_stream.config import Config
 from dts_stream.formats.files.options import ReadOptions
+
+if TYPE_CHECKING:
+    from dts_stream.formats.files.dataset import Dataset
 
 
 @click.command()
@@ -18,6 +23,12 @@ from dts_stream.formats.files.options import ReadOptions
     default="default",
     help="`paper` is the authors' unconditional model, for `generate`.",
 )
+@click.option(
+    "--bootstrap-servers",
+    metavar="HOST:PORT",
+    help="With no FILES: learn from the newest messages of a topic.",
+)
+@click.option("--input-topic", metavar="NAME", help="That topic.  [default: sensor-readings]")
 @options.config_options(options.training_options)
 @options.file_options
 def command(
@@ -36,9 +47,21 @@ def command(
     \b
     dts-stream train 2025.csv 2026.csv --out model
     """
-    if not files:
-        raise click.UsageError("give one or more files")
-    history = [options.read(file, reading) for file in files]
+    from dts_stream.model.folder import check_target
+
+    if not files and not config.kafka.bootstrap_servers:
+        raise click.UsageError("give one or more files, or --bootstrap-servers")
+    check_target(out)
+    history = [options.read(file, reading) for file in files] or [_read_topic(config, reading)]
     imputer = options.fit(history, config, budget, seed, preset=preset)
     imputer.save(out)
     click.echo(f"wrote model {imputer.info.id} to {out}", err=True)
+
+
+def _read_topic(config: Config, reading: ReadOptions) -> "Dataset":
+    from dts_stream.formats.files.dataset import read_frame
+    from dts_stream.stream.history import read_history
+
+    data = read_frame(read_history(config), replace(reading, time="time", key="series"))
+    click.echo(f"{config.input.topic}: {data.summary}", err=True)
+    return data

@@ -1,7 +1,6 @@
 """From a file or a DataFrame to series on the grid, with a line on what was inferred."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, tzinfo
@@ -12,11 +11,12 @@ import numpy as np
 import pandas as pd
 
 from dts_stream.errors import DtsError
-from dts_stream.formats.files.cells import FORMULA, is_text, quoted
+from dts_stream.formats.files.cells import quoted, spread
+from dts_stream.formats.files.frames import drop_remarks, flatten, index_names
 from dts_stream.formats.files.grid import Grid
 from dts_stream.formats.files.numbers import NumberReader
 from dts_stream.formats.files.options import ReadOptions, listed
-from dts_stream.formats.files.roles import Roles, codes, find_roles
+from dts_stream.formats.files.roles import Roles, codes, find_angles, find_roles
 from dts_stream.formats.files.step import HOUR_MS, format_step, infer_step, parse_step
 from dts_stream.formats.files.tables import read_table
 from dts_stream.formats.files.times import calendar_columns, find_time, localise, parse_time
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from dts_stream.model.folder import ModelInfo
 
 MAX_CHANNELS = 1000
-_OUR_SUFFIX = re.compile("__(flag|lo|hi|trend|season|residual)$")
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,8 @@ class Dataset:
     labels: pd.DataFrame  # the key columns, with one row for each series
     zone: tzinfo | None
     wall_clock: bool  # the grid follows the zone's clock through daylight saving
-    notes: tuple[str, ...] = ()
+    angles: tuple[str, ...]  # channels that look like compass directions
+    notes: tuple[str, ...]
 
     def times(self, series: np.ndarray, step: np.ndarray) -> pd.DatetimeIndex:
         """These steps' times, as the input would give them."""
@@ -83,118 +83,52 @@ def read_frame(
     frame: pd.DataFrame, options: ReadOptions, info: "ModelInfo | None" = None, name: str = "series"
 ) -> Dataset:
     """`name` is the key of a table that has no key column."""
-    frame = _flatten(frame)
+    if isinstance(frame.index, pd.DatetimeIndex) and not options.time:
+        options = replace(options, time=index_names(frame))
+    frame = flatten(frame)
     time_names = find_time(frame, options)
-    frame, remarks = _drop_remarks(frame, time_names[0])
+    frame, remarks = drop_remarks(frame, time_names[0])
     times = parse_time(frame, time_names, options)
     frame = frame.drop(columns=time_names)
 
     wanted = info.channels if info else listed(options.channel)
-    numbers = NumberReader(frame, options)
-    repeats = calendar_columns(frame)
-    numeric = [name for name in frame if numbers.is_numeric(name) and name not in repeats]
+    numbers, calendar = NumberReader(frame, options), calendar_columns(frame)
+    numeric = [name for name in frame if numbers.is_numeric(name) and name not in calendar]
     roles = find_roles(frame, numeric, _milliseconds(times), options, wanted)
-    for key in roles.keys:
-        if is_text(frame[key]):
-            frame[key] = frame[key].str.strip().str.replace(rf"^'({FORMULA})", r"\1", regex=True)
     series = codes(frame, roles.keys)
     labels = frame[roles.keys].iloc[np.unique(series, return_index=True)[1]].reset_index(drop=True)
-    channels, channel, values = _read_channels(frame, roles, numbers, wanted)
+    keys = ["/".join(map(str, row)) for row in labels.to_numpy(object)] if roles.keys else [name]
+    channels, channel, values, unused = _read_channels(frame, roles, numbers, wanted)
 
     source = series if channel is None else series * len(channels) + channel
     times = localise(times, source, options.timezone)
-    time_ms = _milliseconds(times)
-    step_ms = _step(source, time_ms, values, options, info)
-    wall_clock = False
-    if times.dt.tz is not None and step_ms > HOUR_MS:
-        wall_ms = _milliseconds(times.dt.tz_localize(None))
-        wall_clock = len(np.unique(wall_ms % step_ms)) < len(np.unique(time_ms % step_ms))
-        time_ms = wall_ms if wall_clock else time_ms
-    keys = ["/".join(map(str, row)) for row in labels.to_numpy(object)] if roles.keys else [name]
+    step_ms = _step(source, _milliseconds(times), values, options, info)
+    time_ms, wall_clock = _steadier_clock(times, step_ms)
     grid = Grid.of(keys, series, time_ms, values, step_ms, channel)
 
-    unused = [name for name in frame if name not in (*roles.keys, roles.tag, *roles.values)]
-    unused = [n for n in unused if not re.fullmatch(r"column \d+", n) or (frame[n] != "").any()]
+    angles = () if info else tuple(find_angles(channels, grid.values))
     notes = {
+        f"time built from {quoted(time_names)}": len(time_names) > 1,
         f"one row a reading, named by {roles.tag!r}": roles.tag,
+        f"angles, unless --kind says otherwise: {quoted(angles)}": angles,
         f"left out {quoted(unused)}": unused,
         f"{remarks:,} rows of remarks skipped": remarks,
         f"{numbers.coded:,} cells marked missing": numbers.coded,
         f"{numbers.unreadable:,} cells that are not numbers taken as gaps": numbers.unreadable,
         f"{grid.shared:,} readings shared a step, where the nearest was kept": grid.shared,
     }
+    said = tuple(note for note, applies in notes.items() if applies)
     time_name = time_names[0] if len(time_names) < 3 or "time" in channels else "time"
-    data = Dataset(grid, channels, time_name, labels, times.dt.tz, wall_clock)
-    if len(time_names) > 1:
-        notes = {f"time built from {quoted(time_names)}": True} | notes
-    return replace(data, notes=tuple(note for note, applies in notes.items() if applies))
-
-
-def index_names(frame: pd.DataFrame) -> list[str]:
-    """The names as columns of the index levels that hold times or keys."""
-    levels = [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
-    if len(levels) == 1 and levels[0].name is None and levels[0].dtype.kind in "iu":
-        return []
-    return [
-        str(level.name or ("time" if level.dtype.kind == "M" else f"level_{i}"))
-        for i, level in enumerate(levels)
-    ]
-
-
-def _flatten(frame: pd.DataFrame) -> pd.DataFrame:
-    """Plain columns of times, numbers or text, with distinct names, and rows counted from 0."""
-    named = [(n, frame.index.get_level_values(i)) for i, n in enumerate(index_names(frame))]
-    named = [(name, level) for name, level in named if name not in frame]
-    columns, seen = {}, Counter[str]()
-    for i, (name, cells) in enumerate([*named, *frame.items()], 1):
-        name = str(name) or f"column {i}"
-        seen[name] += 1
-        column = pd.Series(cells.array, copy=False)
-        if column.dtype.kind == "O":
-            column = column.infer_objects()
-        if column.dtype.kind == "O":
-            column = column.astype(pd.StringDtype("pyarrow"))
-        elif isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind == "M":
-            column = pd.Series(pd.DatetimeIndex(column))
-        columns[name if seen[name] == 1 else f"{name} ({seen[name]})"] = column
-    # A table that we filled is read as its measurements: estimates are never learned from.
-    for name in [name for name in columns if f"{name}__flag" in columns]:
-        columns[name] = columns[name].where(columns[f"{name}__flag"].isin(["measured"]))
-    ours = [n for n in columns if _OUR_SUFFIX.search(n) and _OUR_SUFFIX.sub("", n) in columns]
-    frame = pd.DataFrame({n: cells for n, cells in columns.items() if n not in ours}, copy=False)
-    if frame.empty:
-        raise DtsError("it has no data rows")
-    return frame
-
-
-def _drop_remarks(frame: pd.DataFrame, time_name: str) -> tuple[pd.DataFrame, int]:
-    """Drop empty rows, totals and repeated headers. A reading with no time stays, to be refused."""
-    time = frame[time_name]
-    timeless = ~time.str.contains(r"^[^#]*\d", na=False) if is_text(time) else time.isna()
-    if not timeless.any():
-        return frame, 0
-    cells = frame[timeless].astype("string").fillna("").apply(lambda column: column.str.strip())
-    blank = (cells == "").all(axis=1)
-    worded = (cells[time_name] != "") & ~cells[time_name].str.fullmatch("(?i)na[nt]?|n/a|null|none")
-    total = cells.apply(lambda column: column.str.match("(?i)total|sum")).any(axis=1)
-    frame = frame.drop(cells.index[blank | worded | total])
-    if frame.empty:
-        raise DtsError(f"column {time_name!r} holds no times; name another with --time")
-    return frame, int((worded | total).sum())
+    return Dataset(grid, channels, time_name, labels, times.dt.tz, wall_clock, angles, said)
 
 
 def _read_channels(
     frame: pd.DataFrame, roles: Roles, numbers: NumberReader, wanted: Sequence[str]
-) -> tuple[tuple[str, ...], np.ndarray | None, np.ndarray]:
-    """The channels' names, each row's channel if the table is narrow, and (row, column) values."""
-    tags = frame[roles.tag].astype("string").fillna("").str.strip() if roles.tag else None
+) -> tuple[tuple[str, ...], np.ndarray | None, np.ndarray, list[str]]:
+    """The channels; each row's, if the table is narrow; (row, column) values; what is left out."""
+    tags = frame[roles.tag].astype("string").fillna("") if roles.tag else None
     present = list(frame if tags is None else tags.unique())
     channels = tuple(wanted or (roles.values if tags is None else present))
-    if absent := [name for name in channels if name not in present]:
-        raise DtsError(
-            f"it lacks the channels {quoted(absent)} and has {quoted(present)}; "
-            "rename them, or train a model on this data"
-        )
     if not channels:
         raise DtsError("no column beside the time holds numbers")
     if len(channels) > MAX_CHANNELS:
@@ -202,18 +136,35 @@ def _read_channels(
             f"it has {len(channels):,} channels, but the limit is {MAX_CHANNELS:,}; "
             "choose some with --channel, or name the column of series with --key"
         )
+    if absent := [name for name in channels if name not in present]:
+        raise DtsError(
+            f"it lacks the channels {quoted(absent)} and has {quoted(present)}; "
+            "rename them, or train a model on this data"
+        )
+    unused = [name for name in frame if name not in (*roles.keys, roles.tag, *roles.values)]
+    unused = [n for n in unused if not re.fullmatch(r"column \d+", n) or len(spread(frame[n]))]
     values = np.empty((len(frame), len(roles.values)))
     for i, name in enumerate(roles.values):
         values[:, i] = column = numbers.read(name)
         if tags is None:
             numbers.refuse_sentinels(name, column)
     if tags is None:
-        return channels, None, values
+        return channels, None, values, unused
     channel = pd.Index(channels).get_indexer(tags)
+    for i, own in pd.Series(values[channel >= 0, 0]).groupby(channel[channel >= 0]):
+        numbers.refuse_sentinels(channels[i], own.to_numpy())
     values[channel < 0] = np.nan
-    for i, name in enumerate(channels):
-        numbers.refuse_sentinels(name, values[channel == i, 0])
-    return channels, channel.clip(0), values
+    return channels, channel.clip(0), values, unused + list(tags[channel < 0].unique())
+
+
+def _steadier_clock(times: pd.Series, step_ms: int) -> tuple[np.ndarray, bool]:
+    """UTC, or the zone's own clock if the readings keep to that, as at local midnight."""
+    time_ms = _milliseconds(times)
+    if times.dt.tz is not None and step_ms > HOUR_MS:
+        wall_ms = _milliseconds(times.dt.tz_localize(None))
+        if len(np.unique(wall_ms % step_ms)) < len(np.unique(time_ms % step_ms)):
+            return wall_ms, True
+    return time_ms, False
 
 
 def _step(

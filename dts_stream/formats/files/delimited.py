@@ -8,6 +8,7 @@ from itertools import islice
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from dts_stream.errors import DtsError
@@ -15,14 +16,17 @@ from dts_stream.formats.files.cells import DATE, FORMULA, TIME_NAME, plain
 
 # In order of preference: a comma may also be a decimal mark, and a space part of a time.
 _SEPARATORS = "\t;|, "
-_HEAD_LINES = 400
+_HEAD_LINES, _TITLE_ROWS = 400, 100
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*$")
+_ESCAPED = f"^'({FORMULA})"
 
 Row = list[str]
 
 
 def read_delimited(text: str) -> pd.DataFrame:
     """Every cell as text, under the file's own column names."""
+    if "\0" in text[:200]:
+        raise DtsError("it is not text; if it is UTF-16 without a mark, give --encoding utf-16-le")
     data = text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     head = [line.decode() for line in islice(io.BytesIO(data), _HEAD_LINES)]
     try:
@@ -71,33 +75,34 @@ def _first_data_row(rows: tuple[Row, ...], width: int) -> int:
         fits = [bool(pattern.match(row[i])) for i in columns if i < len(row) and row[i]]
         return 2 * sum(fits) > len(fits)
 
-    first = next((i for i, row in enumerate(rows) if is_data(row) and not _is_title(rows, i)), 0)
-    return first
-
-
-def _is_title(rows: tuple[Row, ...], at: int) -> bool:
-    """Whether a row that looks like data, such as the export's date, stands above the header."""
-
-    def names_a_time(row: Row) -> bool:
-        return _names_a_time(row) and not any(map(_NUMBER.match, row))
-
-    return not any(map(names_a_time, rows[:at])) and any(map(names_a_time, rows[at + 1 : at + 40]))
+    data = [i for i, row in enumerate(rows) if is_data(row)] or [0]
+    # An export's date or a station's position may look like data, but stands above the header.
+    headers = (
+        i for i, row in enumerate(rows[: data[-1]]) if _names_a_time(row) and len(row) >= width - 1
+    )
+    header = max((i for i in headers if i < _TITLE_ROWS and rows[i] not in rows[:i]), default=-1)
+    return next(i for i in data if i > header)
 
 
 def _names_a_time(row: Row) -> bool:
     named = any(re.search(TIME_NAME, plain(cell)) for cell in row)
-    return named and sum(map(bool, row)) > 1 and not any(re.match(DATE, cell) for cell in row)
+    return named and not any(re.match(DATE, cell) or _NUMBER.match(cell) for cell in row)
 
 
 def _names(above: tuple[Row, ...], width: int, ends_empty: bool) -> list[str]:
     """Of the rows above the data, the one that names the most columns; of equals, the first."""
+    numbers = [
+        i for i, row in enumerate(above[:-1]) if sum(bool(_NUMBER.match(c)) for c in row) > 1
+    ]
+    if numbers and _names_a_time(above[-1]) and _names_a_time(above[numbers[-1] + 1]):
+        above = above[numbers[-1] + 1 :]  # a small table of metadata comes first
     fitting = [row for row in above if len(row) >= width - 1 and not "".join(row[width:]).strip()]
     if above and not fitting:
         raise DtsError(f"the header has {len(above[-1])} fields, but the data rows have {width}")
     header = max(fitting, key=lambda row: (len(set(row) - {""}), _names_a_time(row)), default=[])
     if len(header) == width - 1 and not ends_empty:
         header = ["", *header]  # R writes no name above its row names
-    names = [re.sub(rf"^'(?={FORMULA})", "", name.strip()) for name in header[:width]]
+    names = [re.sub(_ESCAPED, r"\1", name.strip()) for name in header[:width]]
     return names + [""] * (width - len(names))
 
 
@@ -137,4 +142,13 @@ def _parse(body: bytes, separator: str, width: int, skipped: int) -> pd.DataFram
             f"line {skipped + row.number} has {row.actual_columns} fields, "
             f"but the others have {width}: {row.text[:60]!r}"
         ) from None
-    return table.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
+    columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
+    for column in columns if b'"' in body else ():
+        swallowed = pc.match_substring_regex(
+            column, rf"\n([^\n]*[{separator}]){{{min(width - 1, 4)}}}"
+        )
+        if (row := pc.index(swallowed, True).as_py()) >= 0:
+            raise DtsError(f"a quote in data row {row + 1} is not closed, and takes in later rows")
+    if b"'" in body:
+        columns = [pc.replace_substring_regex(column, _ESCAPED, r"\1") for column in columns]
+    return pa.table(columns, names).to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))

@@ -43,20 +43,19 @@ class Grid:
         if channel is None and (cell[1:] > cell[:-1]).all():
             return cls(keys, step_ms, phase_ms, series, step, values)
         _, first, row = np.unique(cell, return_index=True, return_inverse=True)
-        width = values.shape[1] if channel is None else channel.max() + 1
-        merged, extra = np.full((len(first), width), np.nan), np.zeros(len(first), np.int64)
-        for column in range(width):
-            given = values[:, column] if channel is None else values[:, 0]
-            rows = np.flatnonzero(~np.isnan(given) & (channel is None or channel == column))
-            merged[row[rows], column] = given[rows]
-            count = np.bincount(row[rows], minlength=len(first))
-            rivals = rows[count[row[rows]] > 1]
-            best = winners(row[rivals], offset_ms[rivals], given[rivals])
-            merged[row[rivals[best]], column] = given[rivals[best]]
-            # A wide row counts once, however many channels it brings.
-            extra = np.maximum(extra, count - 1) if channel is None else extra + (count - 1).clip(0)
-        shared = int(extra.sum())
-        return cls(keys, step_ms, phase_ms, series[first], step[first], merged, shared)
+        if channel is None:
+            merged = np.empty((len(first), values.shape[1]))
+            extra = np.zeros(len(first), np.int64)
+            for i, given in enumerate(values.T):
+                merged[:, i], beaten = _settle(row, offset_ms, given, len(first))
+                extra = np.maximum(extra, beaten)  # a row counts once, for all its channels
+        else:
+            width = channel.max() + 1
+            flat, extra = _settle(
+                row * width + channel, offset_ms, values[:, 0], len(first) * width
+            )
+            merged = flat.reshape(-1, width)
+        return cls(keys, step_ms, phase_ms, series[first], step[first], merged, int(extra.sum()))
 
     @property
     def time_ms(self) -> np.ndarray:
@@ -104,6 +103,19 @@ class Grid:
     def _cells(self) -> tuple[np.ndarray, int, int]:
         origin, width = self.step.min(), np.ptp(self.step) + 1
         return self.series * width + (self.step - origin), origin, width
+
+
+def _settle(
+    slot: np.ndarray, offset_ms: np.ndarray, given: np.ndarray, slots: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The value kept in each slot, and how many others it beat."""
+    rows, kept = np.flatnonzero(~np.isnan(given)), np.full(slots, np.nan)
+    kept[slot[rows]] = given[rows]
+    count = np.bincount(slot[rows], minlength=slots)
+    rivals = rows[count[slot[rows]] > 1]
+    best = rivals[winners(slot[rivals], offset_ms[rivals], given[rivals])]
+    kept[slot[best]] = given[best]
+    return kept, (count - 1).clip(0)
 
 
 def ranges(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -24,9 +24,10 @@ _STYLES = {
     )
     for mark, group in (".,", ",.")
 }
-_SENTINEL = re.compile(
+_CODE = re.compile(
     r"-?9{4,}(\.9+)?|-?999\.9+|-999|-99\.9+|-?[67]999|-?3276[78]|65535|4294967295|-?214748364[78]"
 )
+_WEAK_CODE = re.compile(r"-?999?|99\.99?|-\d+00")
 
 
 class NumberReader:
@@ -35,7 +36,7 @@ class NumberReader:
     def __init__(self, frame: pd.DataFrame, options: ReadOptions) -> None:
         self._frame, self._decimal = frame, options.decimal
         self._missing_text = {_tidy(code) for code in listed(options.missing)} | set(_BLANKS)
-        self._missing, self._keep = _floats(options.missing), _floats(options.keep)
+        self._missing, self._keep = numbers_in(options.missing), numbers_in(options.keep)
         self._samples = {name: self._sample(frame[name]) for name in frame if is_text(frame[name])}
         self.unreadable = 0  # words and infinities among the numbers, taken as gaps
         self.coded = 0  # cells that hold a `missing` number
@@ -57,24 +58,14 @@ class NumberReader:
         return np.where(infinite | coded, np.nan, values)
 
     def refuse_sentinels(self, name: str, values: np.ndarray) -> None:
-        """Stop at an extreme that loggers use for `no reading`, if it lies far from the rest."""
         values = values[~np.isnan(values)]
         for extreme in {values.min(), values.max()} - set(self._keep) if len(values) else ():
-            text = f"{extreme:.15g}"
-            known = _SENTINEL.fullmatch(f"{extreme:.7g}") or _SENTINEL.fullmatch(text)
-            if not (known or abs(extreme) >= 1e30 or (extreme < 0 and extreme % 100 == 0)):
-                continue
-            rest = values[values != extreme]
-            count, apart = len(values) - len(rest), np.abs(rest - extreme).min(initial=np.inf)
-            if known or abs(extreme) >= 1e30:
-                likely = apart > abs(extreme) / 2 and (len(rest) > 0 or extreme < 0)
-            else:
-                likely = count > 2 and apart > -0.8 * extreme and len(np.unique(rest[:1000])) > 10
-            if likely:
+            if _is_sentinel(extreme, values):
                 code = repr(float(extreme)).removesuffix(".0")
                 raise DtsError(
-                    f"channel {name!r} holds {code} in {count} rows, far from its other values; "
-                    f"give --missing {code} if it means no reading, or --keep {code} if it is real"
+                    f"channel {name!r} holds {code} in {np.sum(values == extreme):,} rows, "
+                    f"far from its other values; give --missing {code} if that means no reading, "
+                    f"or --keep {code} if it is real"
                 )
 
     def _sample(self, column: pd.Series) -> tuple[list[str], str]:
@@ -128,6 +119,20 @@ class NumberReader:
         return numbers[codes]
 
 
+def _is_sentinel(extreme: float, values: np.ndarray) -> bool:
+    """Whether a channel's extreme is a logger's code for `no reading`, far from the real values."""
+    spellings = f"{extreme:.7g}", f"{extreme:.15g}"  # it may have passed through float32
+    strong = abs(extreme) >= 1e30 or any(map(_CODE.fullmatch, spellings))
+    if not (strong or _WEAK_CODE.fullmatch(spellings[0])):
+        return False
+    rest = values[values != extreme]
+    apart = np.abs(rest - extreme).min(initial=np.inf) / abs(extreme)
+    if strong:
+        return apart > 0.5 and (len(rest) > 0 or extreme < 0)
+    # Such a number may be a set point or one spike, so it has to recur among varied readings.
+    return apart > 0.6 and len(values) - len(rest) > 2 and len(np.unique(rest[:10_000])) > 10
+
+
 def _tidy(cell: str) -> str:
     cell = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").strip().lower()
     return _TRUTHS.get(cell, cell)
@@ -138,7 +143,7 @@ def _marks(cell: str) -> str:
     return "".join(mark for mark, style in _STYLES.items() if style.fullmatch(cell))
 
 
-def _floats(option: object) -> list[float]:
+def numbers_in(option: object) -> list[float]:
     numbers = []
     for text in listed(option):
         with suppress(ValueError):

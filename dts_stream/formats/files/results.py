@@ -27,6 +27,14 @@ _CHUNK_CELLS = 4_000_000
 MAX_EMPTY_STEPS = 1_000_000
 
 
+class Extents(NamedTuple):
+    """Runs of steps, each of one series: from `first` up to but not including `stop`."""
+
+    series: np.ndarray
+    first: np.ndarray
+    stop: np.ndarray
+
+
 class Rows(NamedTuple):
     """Consecutive rows of a result."""
 
@@ -42,13 +50,14 @@ class Rows(NamedTuple):
 def fill_rows(
     model: "Imputer",
     grid: Grid,
+    extents: Extents,
     config: WindowConfig,
     parts: bool = False,
     progress: Progress | None = None,
 ) -> Iterator[Rows]:
-    """Every step from each series' first row to its last, through the windows that a stream has."""
+    """Every step of the extents, through the windows that a stream has."""
     layout = Layout.of(config, model.info.context)
-    series, first, stop = _extents(grid, config.max_gap)
+    series, first, stop = extents
     run, number = ranges(first // layout.window, (stop - 1) // layout.window + 1)
     for chunk in _chunks(len(run), layout.span * grid.values.shape[1], progress):
         at, start = run[chunk], number[chunk] * layout.window
@@ -86,7 +95,10 @@ def fill_tables(
     parts: bool = False,
     progress: Progress | None = None,
 ) -> Iterator[pa.Table]:
-    return (table(data, rows) for rows in fill_rows(model, data.grid, config, parts, progress))
+    """Every step from each series' first row to its last."""
+    extents = _extents(data.grid, config.max_gap)
+    filled = fill_rows(model, data.grid, extents, config, parts, progress)
+    return (table(data, rows) for rows in filled)
 
 
 def forecast_tables(
@@ -150,8 +162,7 @@ def _numbers(values: np.ndarray) -> pa.Array:
     return pa.array(np.ascontiguousarray(values), from_pandas=True)
 
 
-def _extents(grid: Grid, max_gap: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The series, first step and end of each run of output rows."""
+def _extents(grid: Grid, max_gap: int) -> Extents:
     first, last = grid.runs()
     stop = grid.step[last] + 1
     empty = (stop - grid.step[first]).sum() - len(grid.step)
@@ -165,7 +176,7 @@ def _extents(grid: Grid, max_gap: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
         )
         ends, (first, last) = last, grid.runs(max_gap)
         stop = grid.step[last] + 1 + np.where(np.isin(last, ends), 0, max_gap)
-    return grid.series[first], grid.step[first], stop
+    return Extents(grid.series[first], grid.step[first], stop)
 
 
 def _chunks(count: int, cells_each: int, progress: Progress | None) -> Iterator[slice]:

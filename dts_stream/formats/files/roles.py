@@ -1,7 +1,7 @@
 """Which columns tell series apart, and whether channels are columns or rows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +12,8 @@ from dts_stream.formats.files.cells import is_text, plain, quoted, require, spre
 from dts_stream.formats.files.options import ReadOptions, listed
 from dts_stream.formats.files.step import intervals
 
-_THINGS = "series|device|station|site|asset|host|machine|meter|node|sensor|item"
-_KEY = re.compile(rf"({_THINGS})(id|name|key|no|code)?|key|id|uniqueid")
+_THINGS = "series|device|station|site|asset|host|machine|meter|node|sensor|item|entity"
+_KEY = re.compile(rf"({_THINGS})s?(id|name|key|no|code)?|key|id|uniqueid")
 _TAG = re.compile(
     r"(tag|channel|variable|metric|field|parameter|signal|sensor|quantity)(id|name)?|name|measurement"
 )
@@ -21,6 +21,7 @@ _VALUE = re.compile("value|val|reading|result")
 _ROW_NUMBER = re.compile(
     r"(column|unnamed)\d+|no|nr|n|id|index|idx|row(id|num|number)?|record|seq|"
 )
+_ANGLE = re.compile(r"(?i)(?<![a-z])wd(?![a-z])|dir(?![a-z])|direction|azimut|heading|bearing")
 _SAMPLE_SERIES = 50
 
 
@@ -52,6 +53,14 @@ def find_roles(
     if value:
         return Roles(keys, tag, [value])
     return Roles(keys, None, list(channels) or [name for name in numeric if name not in keys])
+
+
+def find_angles(channels: Sequence[str], values: np.ndarray) -> Iterator[str]:
+    """Channels named for a direction, whose degrees do pass from 360 to 0."""
+    for name, column in zip(channels, values.T, strict=True):
+        degrees = column[~np.isnan(column)] if _ANGLE.search(name) else column[:0]
+        if (np.abs(np.diff(degrees)) > 300).any() and 0 <= degrees.min() <= degrees.max() <= 360:
+            yield name
 
 
 def codes(frame: pd.DataFrame, names: list[str]) -> np.ndarray:
@@ -97,11 +106,8 @@ def _counts_rows(column: pd.Series) -> bool:
     if not _ROW_NUMBER.fullmatch(plain(str(column.name))):
         return False
     numbers = pd.to_numeric(column.iloc[:1000], errors="coerce").astype(float)
-    return bool(
-        (numbers % 1 == 0).all()
-        and numbers.nunique() > 0.9 * len(numbers)
-        and numbers.diff().abs().median() == 1
-    )
+    rises = numbers.diff().dropna()
+    return bool((numbers % 1 == 0).all() and max((rises > 0).mean(), (rises < 0).mean()) > 0.9)
 
 
 def _is_label(column: pd.Series, numeric: bool) -> bool:
@@ -109,7 +115,7 @@ def _is_label(column: pd.Series, numeric: bool) -> bool:
     if not is_text(column):
         return column.dtype.kind in "iu"
     sample = spread(column)
-    return len(sample) > 0 and (not numeric or sample.str.fullmatch(r"\s*\d+\s*").all())
+    return len(sample) > 0 and not (numeric and sample.str.fullmatch(r"-?\d*[.,]\d+").any())
 
 
 def _is_named_key(column: pd.Series, numeric: bool) -> bool:

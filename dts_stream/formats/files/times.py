@@ -42,6 +42,8 @@ def find_time(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
         split = given[0].split(",") if len(given) == 1 and given[0] not in frame else given
         return require(frame, split, "--time")
     dates = [name for name in frame if frame[name].dtype.kind == "M" or mostly(frame[name], DATE)]
+    # 18.10.00 may be a date or a time of day; beside another date it is the latter.
+    dates = [name for name in dates if not mostly(frame[name], CLOCK)] or dates[:1]
     parts = _parts(frame)
     if not dates and len(parts) >= 3 and "day" in parts:
         return list(parts.values())
@@ -62,7 +64,7 @@ def find_time(frame: pd.DataFrame, options: ReadOptions) -> list[str]:
     sample = spread(frame[dates[0]]).astype(str)
     if sample.str.contains(r"[1-9]\d?:\d\d|:[1-9]|:0[1-9]|^\d{9}").any():
         return dates
-    clocks = [name for name in frame if mostly(frame[name], CLOCK)]
+    clocks = [name for name in frame if name not in dates and mostly(frame[name], CLOCK)]
     return dates + (clocks[:1] or [parts[unit] for unit in list(_PARTS)[3:] if unit in parts])
 
 
@@ -133,7 +135,7 @@ def _refuse_repeated_hour(times: pd.Series, source: np.ndarray) -> None:
     if times.is_monotonic_increasing and times.is_unique:
         return
     again = times[pd.DataFrame({"source": source, "time": times}).duplicated()]
-    night = (again.dt.dayofweek == 6) & (again.dt.hour < 4) & again.dt.month.isin([4, 10, 11])
+    night = (again.dt.day_of_week == 6) & (again.dt.hour < 4) & again.dt.month.isin([4, 10, 11])
     if len(again) and night.all():
         raise DtsError(
             f"the hour of {again.iloc[0]} comes twice, as when daylight saving ends; "
@@ -164,12 +166,16 @@ def _is_numeric_time(column: pd.Series) -> bool:
     if column.dtype.kind == "M" or not re.search(TIME_NAME, plain(name)):
         return False
     numbers = _whole(spread(column))
-    serial = numbers.between(25_000, 75_000).all() and re.fullmatch(
-        "(date)?(time)?(stamp)?", plain(name)
-    )
-    return len(numbers) > 0 and bool(
-        serial or numbers.median() > 1e8 or numbers.between(19e6, 21e6).all()
-    )
+    if _is_serial(numbers):
+        return bool(re.fullmatch("(date)?(time)?(stamp)?", plain(name)))
+    middle = numbers.quantile(0.5, "lower")
+    epoch = any(3e8 < middle / 1000**power < 4e9 for power in range(4))
+    return epoch or bool(re.fullmatch(_COMPACT, f"{middle:.0f}"))
+
+
+def _is_serial(numbers: pd.Series) -> bool:
+    """Whether these could be a spreadsheet's days since 1899-12-30."""
+    return 25_000 < numbers.min() <= numbers.max() < 75_000
 
 
 def _parse_column(column: pd.Series, options: ReadOptions) -> pd.Series:
@@ -186,7 +192,7 @@ def _parse_column(column: pd.Series, options: ReadOptions) -> pd.Series:
         )
     numbers = _whole(column)
     size = numbers.median()
-    if 25_000 < size < 75_000:  # a spreadsheet's days since 1899-12-30
+    if _is_serial(numbers):
         time_ms, utc = ((numbers - 25_569) * 86_400).round() * 1000, False
     else:
         time_ms, utc = numbers * 1000.0 ** (1 - np.searchsorted([1e11, 1e14, 1e17], size)), True

@@ -1,0 +1,140 @@
+"""The backtest: hide measured values in the later part of a table, and estimate them again."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from dts_stream.backtest import patterns
+from dts_stream.backtest.baselines import simple_fills
+from dts_stream.config.windows import WindowConfig
+from dts_stream.errors import DtsError
+from dts_stream.formats.files.grid import Grid, ranges
+from dts_stream.formats.files.results import Extents, Progress, Rows, fill_rows, forecast_rows
+from dts_stream.windows.gaps import next_measured, previous_measured
+
+if TYPE_CHECKING:
+    from dts_stream.model.imputer import Imputer
+
+TRAIN_SHARE = 0.7
+MIN_ROWS = 200
+_HIDDEN_SHARE = 0.15
+_BLOCK_STEPS = 512
+# Enough for steady figures, so a huge file takes no longer to test than this.
+_MOST_STEPS, _MOST_BLOCKS, _MOST_ORIGINS = 16_384, 512, 256
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Both tables have a row for each value tested: its `channel` and `truth`, each method's
+    estimate, and the model's interval from `lo` to `hi`.
+    """
+
+    fills: pd.DataFrame  # also the `pattern`, and the length of the `gap`
+    forecasts: pd.DataFrame  # also how many steps `ahead`
+    example: Rows  # the longest block, with outages cut in and filled, and with its parts
+    example_truth: np.ndarray
+
+
+def later_rows(grid: Grid) -> np.ndarray:
+    """Which rows are tested. All others come before them in time, and may be trained on."""
+    time_ms = grid.time_ms
+    later = time_ms > np.quantile(time_ms, TRAIN_SHARE, method="lower")
+    if len(later) < MIN_ROWS or not later.any():
+        raise DtsError(f"a backtest needs {MIN_ROWS} rows or more, at different times")
+    return later
+
+
+def run_trial(
+    model: "Imputer", grid: Grid, config: WindowConfig, seed: int, progress: Progress
+) -> Trial:
+    rng, later = np.random.default_rng(seed), later_rows(grid)
+    blocks = _blocks(grid.rows(later), rng)
+    cuts = {
+        "scatter": patterns.scatter,
+        "outages": patterns.outages,
+        "blackouts": patterns.blackouts,
+    }
+    if len(own := _gap_lengths(grid, config.max_gap)):
+        cuts["own gaps"] = partial(patterns.outages, lengths=own)
+    fills = []
+    for done, (name, cut) in enumerate(cuts.items(), 1):
+        hidden = np.zeros(grid.values.shape, bool)
+        hidden[later] = cut(rng, (later.sum(), hidden.shape[1]), _HIDDEN_SHARE)
+        gappy = replace(grid, values=np.where(hidden, np.nan, grid.values))
+        fills.append(_fills(model, grid, gappy, blocks, config).assign(pattern=name))
+        if name == "outages":
+            longest = Extents(*(part[[(blocks.stop - blocks.first).argmax()]] for part in blocks))
+            example = _joined(fill_rows(model, gappy, longest, config, parts=True))
+        progress(done / (len(cuts) + 1))
+    tested = pd.concat(fills, ignore_index=True)
+    if tested.empty:
+        raise DtsError("the later rows have too few measurements in a row to test on")
+    truth = grid.take(example.series, example.step, 1)[:, 0]
+    return Trial(tested, _forecasts(model, grid, blocks, config, rng), example, truth)
+
+
+def _blocks(later: Grid, rng: np.random.Generator) -> Extents:
+    """The later part in blocks, or a random choice of them if it is large."""
+    first, last = later.runs(_BLOCK_STEPS)
+    begin, end = later.step[first], later.step[last] + 1
+    run, number = ranges(np.zeros_like(begin), (end - begin - 1) // _BLOCK_STEPS + 1)
+    start = begin[run] + number * _BLOCK_STEPS
+    stop = np.minimum(start + _BLOCK_STEPS, end[run])
+    order = rng.permutation(len(run))[:_MOST_BLOCKS]
+    chosen = np.sort(order[(stop - start)[order].cumsum() <= _MOST_STEPS])
+    return Extents(later.series[first][run][chosen], start[chosen], stop[chosen])
+
+
+def _gap_lengths(grid: Grid, max_gap: int) -> np.ndarray:
+    """The lengths of the table's own gaps that would be filled, if it has some."""
+    lengths = []
+    for column in grid.values.T:
+        rows = ~np.isnan(column)
+        gaps = (np.diff(grid.step[rows]) - 1)[np.diff(grid.series[rows]) == 0]
+        lengths.append(gaps[(gaps > 0) & (gaps <= max_gap)])
+    return np.concatenate(lengths)
+
+
+def _fills(
+    model: "Imputer", grid: Grid, gappy: Grid, blocks: Extents, config: WindowConfig
+) -> pd.DataFrame:
+    filled = _joined(fill_rows(model, gappy, blocks, config))
+    series, start, length = blocks.series, blocks.first, (blocks.stop - blocks.first).max()
+    inside = np.arange(length) < (blocks.stop - start)[:, None]
+    margin = config.max_gap
+    observed = ~np.isnan(gappy.take(series, start - margin, length + 2 * margin))
+    gap = (next_measured(observed) - previous_measured(observed) - 1)[:, margin : margin + length]
+    columns = {"truth": grid.take(series, start, length), "gap": gap}
+    columns |= simple_fills(gappy, series, start, length)
+    return _tested(filled, {name: cells[inside] for name, cells in columns.items()})
+
+
+def _forecasts(
+    model: "Imputer", grid: Grid, blocks: Extents, config: WindowConfig, rng: np.random.Generator
+) -> pd.DataFrame:
+    horizon = config.horizon or WindowConfig().horizon
+    block, step = ranges(blocks.first, blocks.stop)
+    chosen = rng.permutation(len(step))[:_MOST_ORIGINS]
+    series, start = blocks.series[block[chosen]], step[chosen]
+    forecast = _joined(forecast_rows(model, grid, series, start, horizon, config))
+    truth = grid.take(series, start, horizon)
+    columns = {"truth": truth, "ahead": np.indices(truth.shape)[1] + 1}
+    columns |= simple_fills(grid, series, start, horizon, forecast=True)
+    return _tested(forecast, {name: np.concatenate(cells) for name, cells in columns.items()})
+
+
+def _tested(rows: Rows, columns: dict[str, np.ndarray]) -> pd.DataFrame:
+    """The cells that have an estimate, a measurement to check it against, and a simple rival."""
+    tested = ~np.isnan(rows.lo) & ~np.isnan(columns["truth"]) & ~np.isnan(columns["last"])
+    columns = columns | {"model": rows.value, "lo": rows.lo, "hi": rows.hi}
+    table = pd.DataFrame({name: cells[tested] for name, cells in columns.items()})
+    return table.assign(channel=tested.nonzero()[1])
+
+
+def _joined(chunks: Iterable[Rows]) -> Rows:
+    fields = zip(*chunks, strict=True)
+    return Rows._make(None if field[0] is None else np.concatenate(field) for field in fields)

@@ -1,0 +1,82 @@
+"""A user's DataFrame as plain columns, and a result in the shape of that DataFrame."""
+
+import re
+from collections import Counter
+
+import pandas as pd
+
+from dts_stream.errors import DtsError
+from dts_stream.formats.files.cells import is_text
+
+_OUR_SUFFIX = re.compile("__(flag|lo|hi|trend|season|residual)$")
+_TOTALS = r"(?i)#|(grand |sub)?total|(sum|summe|mean|avg|average|min|minimum|max|maximum|count)\b"
+
+
+def index_names(frame: pd.DataFrame) -> list[str]:
+    """The names as columns of the index levels that hold times or keys."""
+    levels = [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
+    if len(levels) == 1 and levels[0].name is None and levels[0].dtype.kind in "iu":
+        return []
+    return [
+        str(level.name or ("time" if level.dtype.kind == "M" else f"level_{i}"))
+        for i, level in enumerate(levels)
+    ]
+
+
+def flatten(frame: pd.DataFrame) -> pd.DataFrame:
+    """Plain columns of times, numbers or text, with distinct names, and rows counted from 0."""
+    named = [(n, frame.index.get_level_values(i)) for i, n in enumerate(index_names(frame))]
+    named = [(name, level) for name, level in named if name not in frame]
+    columns, seen = {}, Counter[str]()
+    for i, (name, cells) in enumerate([*named, *frame.items()], 1):
+        name = str(name) or f"column {i}"
+        seen[name] += 1
+        column = pd.Series(cells.array, copy=False)
+        if column.dtype == object:
+            column = column.infer_objects()
+        if column.dtype == object:
+            column = column.map(str, na_action="ignore")
+        if column.dtype.kind == "O":
+            column = column.astype(pd.StringDtype("pyarrow"))
+        elif isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind == "M":
+            column = pd.Series(pd.DatetimeIndex(column))
+        columns[name if seen[name] == 1 else f"{name} ({seen[name]})"] = column
+    # A table that we filled is read as its measurements: estimates are never learned from.
+    for name in [name for name in columns if f"{name}__flag" in columns]:
+        columns[name] = columns[name].where(columns[f"{name}__flag"].isin(["measured"]))
+    ours = [n for n in columns if _OUR_SUFFIX.search(n) and _OUR_SUFFIX.sub("", n) in columns]
+    frame = pd.DataFrame({n: cells for n, cells in columns.items() if n not in ours}, copy=False)
+    if frame.empty:
+        raise DtsError("it has no data rows")
+    return frame
+
+
+def drop_remarks(frame: pd.DataFrame, time_name: str) -> tuple[pd.DataFrame, int]:
+    """Drop empty rows, totals and repeated headers. A reading with no time stays, to be refused."""
+    time = frame[time_name]
+    timeless = ~time.str.contains(r"^[^#]*\d", na=False) if is_text(time) else time.isna()
+    if not timeless.any():
+        return frame, 0
+    cells = frame[timeless].astype("string").fillna("")
+    blank = (cells == "").all(axis=1)
+    remark = cells.apply(lambda column: column.str.match(_TOTALS) | (column == column.name)).any(
+        axis=1
+    ) | ~cells.apply(lambda column: column.str.match(r"[-+.]?\d")).any(axis=1)
+    frame = frame.drop(cells.index[remark])
+    if frame.empty:
+        raise DtsError(f"column {time_name!r} holds no times; name another with --time")
+    return frame, int((remark & ~blank).sum())
+
+
+def shaped_like(source: pd.DataFrame, result: pd.DataFrame, labels: list[str]) -> pd.DataFrame:
+    """Put the result's `labels`, its time and keys, where the source had them, with their types."""
+    levels = dict(zip(index_names(source), source.index.names, strict=False))
+    types = {name: source.index.get_level_values(i).dtype for i, name in enumerate(levels)}
+    types |= {str(name): dtype for name, dtype in source.dtypes.items()}
+    time, *keys = labels
+    if time in types and (finer := re.search(r"\[([mun]s)", str(types[time]))):
+        result[time] = result[time].dt.as_unit(finer[1])
+    result = result.astype({key: types[key] for key in keys if key in types})
+    if index := [name for name in levels if name in labels]:
+        result = result.set_index(index).rename_axis(index=[levels[name] for name in index])
+    return result.rename(columns={str(name): name for name in source.columns})
