@@ -31,6 +31,7 @@ TRUNCATED_BYTES = 1024
 def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
     """A consumer that starts at the earliest offset and commits only when told."""
     defaults = {
+        "metrics_enabled": False,
         "auto_offset_reset": "earliest",
         "enable_auto_commit": False,
         "isolation_level": "read_committed",
@@ -45,6 +46,7 @@ def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
 def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
     """An idempotent producer that waits for every in-sync replica."""
     defaults = {
+        "metrics_enabled": False,
         "compression_type": None if config.compression == "none" else config.compression,
         "batch_size": 256 << 10,
         "linger_ms": 20,
@@ -171,7 +173,6 @@ def _options(config: KafkaConfig) -> dict[str, Any]:
         "client_id": "dts-stream",
         "bootstrap_timeout_ms": CONNECT_MS,
         "reconnect_backoff_max_ms": 2000,
-        "metrics_enabled": False,
         "security_protocol": config.security_protocol,
     }
     if "SSL" in config.security_protocol:

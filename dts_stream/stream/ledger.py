@@ -60,8 +60,8 @@ class Ledger:
     def bury(self, tombstones: Mapping[str, Tombstone | None], shape: list[int]) -> None:
         now_ms = int(time.time() * 1000)
         self._write(
-            (f"expired/{series}", tombstone and _Expired(series, shape, now_ms, tombstone))
-            for series, tombstone in tombstones.items()
+            (f"expired/{series}", _Expired(series, shape, now_ms, stone) if stone else None)
+            for series, stone in tombstones.items()
         )
 
     def claim(self, pairs: Iterable[tuple[str, int]]) -> None:
@@ -86,7 +86,7 @@ class Ledger:
 
     def _write(self, entries: Iterable[tuple[str, _Expired | _Claim | None]]) -> None:
         messages = (
-            Message(self._prefix + key.encode(), entry and msgspec.json.encode(entry))
+            Message(self._prefix + key.encode(), msgspec.json.encode(entry) if entry else None)
             for key, entry in entries
         )
         self._publisher.send(self._partition.topic, messages, self._partition.partition)

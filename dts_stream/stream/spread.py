@@ -21,7 +21,7 @@ def in_sent_order(readings: Readings, records: Sequence[Record]) -> Readings:
     rows = np.flatnonzero([series in spread for series in readings.series])
     sent_ms = [records[index].timestamp or 0 for index in readings.record[rows].tolist()]
     order = np.arange(len(readings))
-    order[rows] = rows[np.lexsort((readings.time_ms[rows], sent_ms))]
+    order[rows] = rows[np.lexsort((readings.time_ms[rows], np.array(sent_ms)))]
     return readings.take(order)
 
 

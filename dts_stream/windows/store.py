@@ -68,8 +68,8 @@ class Store(msgspec.Struct, array_like=True, gc=False):
 
     @classmethod
     def of(cls, rows: Rows, seen: np.ndarray, first_row: int, first_open_step: int) -> "Store":
-        columns = [column[first_row:].tobytes() for column in rows]
-        return cls(*columns, seen[seen[:, 0] >= first_open_step].tobytes())
+        kept = [*(column[first_row:] for column in rows), seen[seen[:, 0] >= first_open_step]]
+        return cls(*(column.tobytes() for column in kept))
 
 
 def log_width(channels: int) -> int:

@@ -71,7 +71,7 @@ class Windower:
     def __len__(self) -> int:
         return len(self._tracks)
 
-    def __contains__(self, series: str) -> bool:
+    def __contains__(self, series: object) -> bool:
         return series in self._tracks
 
     def advance(self, now_ms: float, caught_up: bool) -> None:
@@ -189,7 +189,7 @@ class Windower:
             tracks[key] = track
         scan_ms = None if math.isinf(self._scan_ms) else self._scan_ms
         clock = self._now_ms, self._clock_ms, self._caught_up, scan_ms
-        tombstones = self.expired if changes else dict(self._tombstones)
+        tombstones = self.expired if changes else {**self._tombstones}
         self.forget_changes()
         saved = _Saved(self.shape, clock, self._closing, self._revising, tracks, tombstones)
         return bytes([STATE_VERSION]) + msgspec.msgpack.encode(saved)
