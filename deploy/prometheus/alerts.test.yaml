@@ -22,6 +22,20 @@ tests:
         eval_time: 10m
         exp_samples: [{labels: "{}", value: 1}]
 
+  - name: the reader blocks
+    interval: 1m
+    input_series:
+      - {series: 'dts_heartbeat_timestamp_seconds{group="bad"}', values: 0+60x10}
+      - {series: 'dts_poll_timestamp_seconds{group="bad"}', values: 60+0x10}
+      - {series: 'dts_heartbeat_timestamp_seconds{group="good"}', values: 0+60x10}
+      - {series: 'dts_poll_timestamp_seconds{group="good"}', values: 0+60x10}
+      - {series: 'dts_heartbeat_timestamp_seconds{group="other-source"}', values: 0+60x10}
+      - {series: 'dts_poll_timestamp_seconds{group="other-source"}', values: 0+0x10}
+    promql_expr_test:
+      - expr: count by (group) (ALERTS{alertname="DtsStalled",alertstate="firing"})
+        eval_time: 10m
+        exp_samples: *bad
+
   - name: the same lag is hours of a slow stream, and seconds of a fast one
     interval: 1m
     input_series:

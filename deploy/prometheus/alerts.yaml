@@ -13,6 +13,18 @@ groups:
           summary: No worker is reporting.
           action: Check that the job runs and that Prometheus reaches it. Unread input waits in Kafka.
 
+      - alert: DtsStalled
+        # A stuck reader reports no lag, so DtsFallingBehind would not see it.
+        expr: |
+          max by (group) (dts_heartbeat_timestamp_seconds)
+            - max by (group) (dts_poll_timestamp_seconds) > 120
+          and max by (group) (dts_poll_timestamp_seconds) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The workers are alive, but have stopped reading.
+          action: Check that Kafka takes the output, then read the log of the worker or the runner.
+
       - alert: DtsFallingBehind
         expr: |
           sum by (group) (dts_lag_messages) > 300 * sum by (group) (rate(dts_messages_total[5m]))

@@ -74,6 +74,7 @@ class _Metrics:
         self.strength = histogram("guidance_strength", "Size of guidance's correction.", _SCALED)
         self.residual = histogram("guidance_residual", "Error before guidance.", _SCALED)
         self.lag = _Level(gauge("lag_messages", "Input messages not yet read."))
+        self.polled = gauge("poll_timestamp_seconds", "When the reader last reported its lag.")
         series = gauge("series", "Series held in state.", "state")
         self.live, self.silent = _Level(series.labels("live")), _Level(series.labels("silent"))
         self.model = gauge("model_info", "The model in use.", "model", "device")
@@ -144,6 +145,7 @@ def rejected_values(reason: str, count: int) -> None:
 def lag(part: Hashable, messages: int) -> None:
     """Report one partition's or reader's backlog. Repeat within `LEVEL_EXPIRY_S`."""
     _run.lag.set(part, messages)
+    _run.polled.set_to_current_time()
 
 
 def series(part: Hashable, live: int, silent: int) -> None:

@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 from dts_stream import plant
+from dts_stream.config.channels import ChannelConfig
 from dts_stream.config.windows import WindowConfig
+from dts_stream.model.training import train
 from dts_stream.monitoring import audit, metrics
-from dts_stream.windows.batch import Layout, Spans
+from dts_stream.windows.batch import Layout, Series, Spans
 from tests.monitoring.support import values
 
 CONFIG = WindowConfig()
@@ -59,7 +61,7 @@ def test_the_share_is_the_same_windows_however_they_are_batched(imputer, spans):
 
 def test_flat_absent_and_huge_channels_leave_the_totals_finite(imputer, spans):
     spans.values[..., 0], spans.values[..., 1] = 0.1, np.nan
-    spans.values[..., 2] *= 1e300
+    spans.values[::2, :, 2] *= 1e300
     assert np.isfinite(audited(imputer, spans)).all()
     counts = [
         values(metrics.collect(), "dts_audit_values_total", channel=c) for c in plant.CHANNELS
@@ -82,3 +84,15 @@ def test_a_small_fleet_is_audited_at_once_but_not_at_every_batch(imputer, spans,
     monkeypatch.setattr(audit, "BATCH_WAIT_S", np.inf)
     assert audited(imputer, spans, share=1e-9)[0] >= 8
     assert audited(imputer, spans, share=1e-9)[0] == 0
+
+
+def test_an_angle_is_scored_round_the_circle():
+    wind = np.random.default_rng(0).normal(0, 3, (3000, 1)) % 360
+    kinds = {"wind": ChannelConfig("angle")}
+    vane = train([Series("mast", 0, wind)], ["wind"], 60_000, kinds=kinds, max_steps=5)
+    layout = Layout.of(CONFIG, vane.info.context)
+    starts = np.arange(10, 80) * layout.window
+    index = starts[:, None] + np.arange(layout.span) - layout.context
+    hidden, covered, ours, _ = audited(vane, Spans(layout, starts, wind[index]))
+    assert ours / hidden < 0.1
+    assert covered / hidden > 0.7
