@@ -1,0 +1,23 @@
+"""The peers that the benchmarks run beside. They come with the `bench` extra."""
+
+import contextlib
+import io
+import logging
+from collections.abc import Callable
+
+import numpy as np
+
+LENGTH, STRIDE = 48, 24
+
+
+def saits(channels: int, device: str = "cpu") -> Callable[[np.ndarray], np.ndarray]:
+    """PyPOTS SAITS, 2 layers of width 64, on (batch, 48, channel) with NaN for gaps.
+
+    It is untrained, since its speed does not depend on its weights.
+    """
+    with contextlib.redirect_stdout(io.StringIO()):
+        from pypots.imputation import SAITS
+    logging.getLogger("PyPOTS running log").setLevel(logging.ERROR)
+    sizes = {"n_layers": 2, "d_model": 64, "n_heads": 4, "d_k": 16, "d_v": 16, "d_ffn": 128}
+    model = SAITS(LENGTH, channels, **sizes, batch_size=128, device=device, verbose=False)
+    return lambda windows: model.impute({"X": windows})
