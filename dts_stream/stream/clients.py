@@ -131,7 +131,8 @@ class Publisher:
     def wait(self) -> None:
         """Return once everything sent is acknowledged, or raise."""
         while self._pending:
-            with suppress(KafkaTimeoutError):
+            # Flush also raises when the client splits a batch. The futures have the last word.
+            with suppress(KafkaError):
                 self._producer.flush(1)
             pending, self._pending = self._pending, []
             for topic, message, future in pending:
@@ -143,7 +144,7 @@ class Publisher:
                 raise DtsError("stopped before Kafka took the output; a restart sends it again")
 
     def close(self) -> None:
-        with suppress(KafkaTimeoutError):
+        with suppress(KafkaError):
             self._producer.close(0 if self._pending else 5)
 
     def _failed(self, topic: str, message: Message, error: Exception) -> None:

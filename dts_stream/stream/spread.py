@@ -1,5 +1,6 @@
 """Series that arrive on several partitions: ordered on one worker, refused across two."""
 
+import time
 from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
@@ -8,6 +9,8 @@ from dts_stream.errors import DtsError
 from dts_stream.formats.decode import Record
 from dts_stream.stream.ledger import Ledger
 from dts_stream.windows.readings import Readings
+
+CONTEST_S = 60.0
 
 
 def in_sent_order(readings: Readings, records: Sequence[Record]) -> Readings:
@@ -32,6 +35,7 @@ class Claims:
         self._ledger, self._owned, self._shared = ledger, owned, shared
         self._held: dict[str, int] = {}
         self._new: dict[str, int] = {}
+        self._settled_at = 0.0
 
     def note(self, readings: Readings, live: Container[str]) -> None:
         if self._shared:
@@ -60,4 +64,7 @@ class Claims:
                 contested[series] = ours
         # The other may have read our first claim before it had the series.
         self._ledger.claim(contested.items())
-        return not contested
+        if contested:
+            # A commit before the other has left would make its part of the series late.
+            self._settled_at = time.monotonic() + CONTEST_S
+        return time.monotonic() >= self._settled_at

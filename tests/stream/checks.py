@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -14,10 +15,51 @@ from kafka import KafkaConsumer, KafkaProducer
 
 from dts_stream import plant
 from dts_stream.backtest.patterns import mixed
+from dts_stream.cli.main import main
 from dts_stream.config import load_config
 from dts_stream.stream.clients import end_offsets
 
 BENCH_FILE = Path(__file__).resolve().parents[3] / "shared/data/bench/transformer.csv"
+QUICK_STEP_MS = 50
+FIRST_MS = plant.FIRST_STEP // 32 * 32 * plant.STEP_MS  # a default window starts here
+
+
+def messages(series, steps, step_ms=plant.STEP_MS):
+    """The plant's readings at these steps after FIRST_MS."""
+    values = plant.simulate(2000, zlib.crc32(series.encode())).tolist()
+    return [
+        {"series": series, "time": FIRST_MS + step * step_ms}
+        | dict(zip(plant.CHANNELS, values[step % len(values)], strict=True))
+        for step in steps
+    ]
+
+
+def measurements(windows):
+    """What the highest revisions flag as measured, by series, time in ms and channel."""
+    found = {}
+    for window in highest(windows).values():
+        start_ms = pd.Timestamp(window["start"]).value // 10**6
+        for name, cells in window["channels"].items():
+            for step, (value, flag) in enumerate(zip(cells["values"], cells["flags"], strict=True)):
+                if flag == "measured":
+                    found[window["series"], start_ms + step * window["step_ms"], name] = value
+    return found
+
+
+def given(sent):
+    """The same for input messages."""
+    return {
+        (message["series"], message["time"], name): message[name]
+        for message in sent
+        for name in plant.CHANNELS
+        if message.get(name) is not None
+    }
+
+
+def call_cli(*arguments):
+    """The command's entry point, for a forked process."""
+    sys.argv = ["dts-stream", *map(str, arguments)]
+    main()
 
 
 def cli(*arguments):
@@ -30,7 +72,7 @@ def succeed(*arguments):
     return done.stderr
 
 
-def eventually(check, timeout_s=120):
+def eventually(check, timeout_s=90):
     deadline = time.monotonic() + timeout_s
     while not (result := check()):
         assert time.monotonic() < deadline, "it never happened"
@@ -80,11 +122,11 @@ class Topics:
         }
         return load_config(**{n: ours.get(n, {}) | sections.get(n, {}) for n in ours | sections})
 
-    def send(self, messages, keyed=True, partition=None, **options):
+    def send(self, batch, keyed=True, partition=None, **options):
         """Send dicts as JSON, or bytes. `partition` is a function of a message's index."""
         with closing(KafkaProducer(bootstrap_servers=self.address, **options)) as producer:
             futures = []
-            for index, message in enumerate(messages):
+            for index, message in enumerate(batch):
                 plain = isinstance(message, bytes)
                 key = message["series"].encode() if keyed and not plain else None
                 value = message if plain else json.dumps(message).encode()
@@ -184,9 +226,9 @@ class Fleet:
         table = as_table(windows)
         measured, filled = table.loc[self.readings.index], table.loc[self.filled.index]
         for name in self.channels:
-            given = self.readings[name].notna().to_numpy()
-            assert (measured[name].to_numpy() == self.readings[name].to_numpy())[given].all()
-            assert ((measured[f"{name}__flag"] == "measured").to_numpy() == given).all()
+            known = self.readings[name].notna().to_numpy()
+            assert (measured[name].to_numpy() == self.readings[name].to_numpy())[known].all()
+            assert ((measured[f"{name}__flag"] == "measured").to_numpy() == known).all()
             assert list(filled[f"{name}__flag"]) == list(self.filled[f"{name}__flag"])
             assert "fallback" not in set(table[f"{name}__flag"])
             gaps = table[table[f"{name}__flag"] == "imputed"]

@@ -4,8 +4,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from dts_stream import plant
 from dts_stream.stream.worker import run_worker
-from tests.stream.checks import Topics
+from dts_stream.windows.batch import Series
+from tests.stream.checks import QUICK_STEP_MS, Topics
 
 
 @pytest.fixture
@@ -23,10 +25,10 @@ def running(model_dir):
     """A worker on a thread, for the length of a `with` block."""
 
     @contextmanager
-    def run(config):
+    def run(config, model=model_dir):
         stop = threading.Event()
         with ThreadPoolExecutor(1) as pool:
-            worker = pool.submit(run_worker, str(model_dir), config, False, stop)
+            worker = pool.submit(run_worker, str(model), config, False, stop)
             try:
                 yield worker
             finally:
@@ -34,3 +36,14 @@ def running(model_dir):
         worker.result()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def quick_model(tmp_path_factory):
+    """The plant at a step of 50 ms, so that a silence is over in seconds."""
+    from dts_stream.model.training import train
+
+    folder = tmp_path_factory.mktemp("quick") / "model"
+    history = [Series("pump", 0, plant.simulate(1500))]
+    train(history, plant.CHANNELS, QUICK_STEP_MS, max_steps=5).save(folder)
+    return folder

@@ -1,0 +1,258 @@
+"""The embedded worker, Kafka to Kafka, beside its peers: `python -m benchmarks.stream`.
+
+Each contestant runs in a process of its own on one torch thread, and reads the same topic. Its
+CPU time covers all its threads, from after its imports and model load to its last acknowledgement.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import chdir, closing
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks.traffic import Rig, rig
+from dts_stream.config import Config
+from dts_stream.model.folder import read_info
+from dts_stream.stream import clients
+from dts_stream.stream.source import Source
+
+FORMATS = ("json", "narrow", "telegraf", "influx")
+SAITS_WINDOW = 48
+_SPAWN = multiprocessing.get_context("spawn")
+
+
+class Speed(NamedTuple):
+    per_cpu_second: float
+    per_second: float
+
+
+class Backlog(NamedTuple):
+    topic: str
+    format: str
+    messages: int
+
+
+def backlog(bench: Rig, series: int, steps: int, format: str = "json") -> Backlog:
+    """Fill a topic, step by step across all series, with 10% of the values missing."""
+    config, count = bench.config(format), 0
+    with closing(clients.Publisher(config.kafka)) as publisher:
+        for step in range(steps):
+            batch = [m for unit in range(series) for m in bench.messages(unit, step, format)]
+            publisher.send(config.input.topic, batch)
+            if (count + len(batch)) // 20_000 > count // 20_000:
+                publisher.wait()
+            count += len(batch)
+        publisher.wait()
+    return Backlog(config.input.topic, format, count)
+
+
+def speed(bench: Rig, contestant: Callable[..., Callable[[], object]], work: Backlog) -> Speed:
+    """Time `embedded`, `quix_saits` or `bare_client` on a backlog."""
+    config = bench.config(work.format, work.topic)
+    with ProcessPoolExecutor(1, _SPAWN) as pool:
+        cpu_s, wall_s = pool.submit(_timed, contestant, bench.model, config, work).result()
+    if not _output(config):
+        raise RuntimeError(f"{contestant.__name__} wrote nothing")
+    return Speed(work.messages / cpu_s, work.messages / wall_s)
+
+
+def _timed(contestant: Callable[..., Any], *arguments: object) -> tuple[float, float]:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    # Quix keeps its state in the working directory.
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        run = contestant(*arguments)
+        cpu, wall = time.process_time(), time.perf_counter()
+        run()
+        return time.process_time() - cpu, time.perf_counter() - wall
+
+
+def embedded(model: str, config: Config, _: Backlog) -> Callable[[], object]:
+    """Default settings: context, intervals, forecasts and the self-audit are all paid for."""
+    from dts_stream.model.imputer import Imputer
+    from dts_stream.stream.worker import run_worker
+
+    Imputer.load(model)
+    return lambda: run_worker(model, config, True, threading.Event())
+
+
+def bare_client(_: str, config: Config, work: Backlog) -> Callable[[], object]:
+    """The limit: consume everything, and pass on one message a window, unread."""
+
+    def run() -> None:
+        consumer, producer = clients.consumer(config.kafka), clients.producer(config.kafka)
+        consumer.assign(list(clients.end_offsets(consumer, work.topic)))
+        left = work.messages
+        while left:
+            for records in consumer.poll(100, 4096).values():
+                left -= len(records)
+                for record in records[:: config.windows.window]:
+                    producer.send(config.output.topic, record.value, record.key)
+        producer.close()
+        consumer.close()
+
+    return run
+
+
+def quix_saits(model: str, config: Config, work: Backlog) -> Callable[[], object]:
+    """Tumbling windows of 48 steps, which SAITS fills in batches, at its most efficient."""
+    from benchmarks.peers import saits
+    from quixstreams import Application
+    from quixstreams.sinks import BatchingSink
+    from quixstreams.utils.json import dumps
+
+    info = read_info(model)
+    impute, left = saits(len(info.channels)), work.messages
+    app = Application(
+        config.kafka.bootstrap_servers,
+        consumer_group=config.kafka.group,
+        auto_offset_reset="earliest",
+        loglevel="ERROR",
+    )
+    producer = app.get_producer()
+
+    class Fill(BatchingSink):
+        def write(self, batch: Any) -> None:
+            windows = list(batch)
+            values = np.full((len(windows), SAITS_WINDOW, len(info.channels)), np.nan, np.float32)
+            for grid, window in zip(values, windows, strict=True):
+                steps, rows = zip(*window.value["value"], strict=True)
+                grid[np.array(steps) % SAITS_WINDOW] = np.array(rows, np.float32)
+            for window, filled in zip(windows, impute(values).tolist(), strict=True):
+                message = {"start": window.value["start"], "values": filled}
+                producer.produce(config.output.topic, dumps(message), window.key)
+            producer.flush()
+
+    def time_ms(value: dict[str, Any], *_: object) -> int:
+        return int(datetime.fromisoformat(value["time"]).timestamp() * 1000)
+
+    def row(value: dict[str, Any], _key: object, at_ms: int, _headers: object) -> list[Any]:
+        nonlocal left
+        if not (left := left - 1):
+            app.stop()
+        return [at_ms // info.step_ms, [value.get(name) for name in info.channels]]
+
+    readings = app.dataframe(app.topic(work.topic, timestamp_extractor=time_ms))
+    windows = readings.apply(row, metadata=True).tumbling_window(SAITS_WINDOW * info.step_ms)
+    windows.collect().final().sink(Fill())
+    return app.run
+
+
+def latency_ms(
+    bench: Rig, series: int, rate: float, seconds: float = 20, staggered: bool = False
+) -> dict[str, float]:
+    """From sending the reading that closes a window to the broker's taking that window.
+
+    Windows are aligned to the epoch, so devices that keep time all close theirs in the same step.
+    `staggered` spreads their clocks over a window instead, which evens out the model's load.
+    """
+    config = bench.config()
+    size, lookahead = config.windows.window, config.windows.lookahead
+    steps = max(int(seconds * rate / series), 4 * size + lookahead)
+    ahead = [unit % size * staggered for unit in range(series)]
+    plan = [(unit, step + ahead[unit]) for step in range(steps) for unit in range(series)]
+    batch = [bench.messages(unit, step)[0] for unit, step in plan]
+    stop, sent_ms = _SPAWN.Event(), np.zeros(len(plan))
+    worker = _SPAWN.Process(target=_serve, args=(bench.model, config, stop))
+    worker.start()
+    try:
+        with closing(clients.producer(config.kafka, linger_ms=2)) as producer:
+            for step in range(2 * size):
+                for key, value, _ in bench.messages(-1, step):
+                    producer.send(config.input.topic, value, key)
+            while worker.is_alive() and not _output(config):
+                time.sleep(0.5)
+            began = time.perf_counter()
+            for first in range(0, len(batch), 50):
+                time.sleep(max(began + first / rate - time.perf_counter(), 0))
+                sent_ms[first : first + 50] = time.time() * 1000
+                for key, value, _ in batch[first : first + 50]:
+                    producer.send(config.input.topic, value, key)
+            offered = len(batch) / (time.perf_counter() - began)
+        closed = sum((steps - 1 + lead - lookahead) // size for lead in ahead)
+        while worker.is_alive() and len(_output(config)) <= closed:
+            time.sleep(1)
+    finally:
+        stop.set()
+        worker.join()
+    delays = []
+    for record in _output(config):
+        window = json.loads(record.value)
+        if (unit := int(window["series"].removeprefix("unit-"))) >= 0:
+            start_ms = int(datetime.fromisoformat(window["start"]).timestamp() * 1000)
+            closing_step = start_ms // bench.info.step_ms - bench.first_step + size + lookahead
+            delays.append(record.timestamp - sent_ms[(closing_step - ahead[unit]) * series + unit])
+    p50, p99 = np.percentile(delays, [50, 99]).tolist()
+    return {"p50_ms": p50, "p99_ms": p99, "messages_per_second": offered}
+
+
+def _serve(model: str, config: Config, stop: Any) -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"
+    from dts_stream.stream.worker import run_worker
+
+    run_worker(model, config, False, stop)
+
+
+def _output(config: Config) -> list[Any]:
+    with closing(clients.consumer(config.kafka, fetch_max_wait_ms=10)) as consumer:
+        ends = clients.end_offsets(consumer, config.output.topic)
+        consumer.assign(list(ends))
+        source, records = Source(consumer, dict.fromkeys(ends, 0)), []
+        source.stop_at(ends)
+        while not source.finished:
+            records += source.poll()
+        return records
+
+
+def headline(bench: Rig, steps: int = 6 * SAITS_WINDOW + 1, peer: bool = True) -> dict[str, Any]:
+    """1,000 series: messages per CPU-second beside the peers, and the latency at half load."""
+    work = backlog(bench, 1000, steps)
+    ours = speed(bench, embedded, work)
+    figures: dict[str, Any] = {"embedded": ours.per_cpu_second}
+    figures["bare_client"] = speed(bench, bare_client, work).per_cpu_second
+    if peer:
+        figures["quix_saits"] = speed(bench, quix_saits, work).per_cpu_second
+    figures["full_load_per_second"] = ours.per_second
+    for name, staggered in (("latency_in_step", False), ("latency_staggered", True)):
+        figures[name] = latency_ms(bench, 1000, ours.per_second / 2, staggered=staggered)
+    return figures
+
+
+def by_format(bench: Rig, steps: int = 128) -> dict[str, float]:
+    """Messages per CPU-second at 1,000 series. A narrow message is one value, not one step."""
+    return {
+        format: speed(bench, embedded, backlog(bench, 1000, steps, format)).per_cpu_second
+        for format in FORMATS
+    }
+
+
+def by_series(bench: Rig, counts: tuple[int, ...] = (10, 100_000)) -> dict[int, float]:
+    """Messages per CPU-second. Each series sends at least one whole window."""
+    return {
+        count: speed(bench, embedded, backlog(bench, count, max(320_000 // count, 32)))[0]
+        for count in counts
+    }
+
+
+def main() -> None:
+    parts = {"headline": headline, "formats": by_format, "series": by_series}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, help="run one part")
+    parser.add_argument("--model", help="by default one is trained on the simulated plant")
+    parser.add_argument("--bootstrap-servers", help="by default a broker is started")
+    options = parser.parse_args()
+    with rig(model=options.model, address=options.bootstrap_servers) as bench:
+        for name in [options.only] if options.only else parts:
+            print(json.dumps({name: parts[name](bench)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
