@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Frame = pd.DataFrame | pd.Series
+Frame: TypeAlias = pd.DataFrame | pd.Series
 _WINDOWS, _INFERRED = WindowConfig(), ReadOptions()
 
 

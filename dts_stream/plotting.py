@@ -71,7 +71,9 @@ def clock(axes: Axes, times: pd.Index) -> Any:
     """Set the axes up for these times, as their own zone's clock shows them."""
     at = pd.DatetimeIndex(times).tz_localize(None).to_numpy()
     axes.xaxis.update_units(at)
-    axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+    axes.xaxis.set_major_formatter(
+        ConciseDateFormatter(axes.xaxis.get_major_locator(), show_offset=False)
+    )
     axes.margins(x=0)
     tidy(axes)
     return at

@@ -54,7 +54,7 @@ def _config(
         lines.append(f"missing = {missing}")
     if reading.timezone:
         lines.append(f"timezone = {_toml(reading.timezone)}")
-    names = {"time": data.time_name} if data.time_name != "time" else {}
+    names: dict[str, object] = {"time": data.time_name} if data.time_name != "time" else {}
     if list(data.labels) not in ([], ["series"]):
         names["series"] = list(data.labels)
     if names:

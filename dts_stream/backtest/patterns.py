@@ -35,6 +35,6 @@ def _runs(rng: np.random.Generator, rows: int, share: float, lengths: np.ndarray
         return np.zeros(rows, bool)
     pause = max(lengths.mean() * (1 - share) / share, 1)
     count = int(2 * rows / (pause + lengths.mean())) + 2
-    pauses = np.ceil(rng.uniform(0.25, 1.75, count) * pause).clip(1, rows).astype(int)
+    pauses = np.round(rng.uniform(0.25, 1.75, count) * pause).clip(1, rows).astype(int)
     spells = np.column_stack([pauses, rng.choice(lengths, count)]).ravel()
     return np.searchsorted(spells.cumsum(), np.arange(rows), side="right") % 2 == 1

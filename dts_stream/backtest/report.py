@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dts_stream import plotting
+from dts_stream.backtest.baselines import season_steps
 from dts_stream.backtest.next_steps import CONFIG_FILE, NextSteps
 from dts_stream.backtest.scores import LOSS, METHODS, WIN, Scores
 from dts_stream.backtest.trial import Trial
@@ -50,10 +51,12 @@ def render(
         name=name,
         data=data,
         step=format_step(data.grid.step_ms),
+        season=format_step(season_steps(data.grid.step_ms) * data.grid.step_ms),
         scores=scores,
         methods=METHODS,
         trained_here=trained_here,
         example_key=data.grid.keys[trial.example.series[0]] if data.labels.size else None,
+        example_start=times[0],
         fills={name: _fill_picture(trial, times, data.channels.index(name)) for name in shown},
         parts={name: _parts_picture(trial, times, data.channels.index(name)) for name in shown},
         gap_picture=_error_picture(scores.by_gap, list(METHODS), "gap length, in steps"),

@@ -63,7 +63,7 @@ def run_trial(
     fills = []
     for done, (name, cut) in enumerate(cuts.items(), 1):
         hidden = np.zeros(grid.values.shape, bool)
-        hidden[later] = cut(rng, (later.sum(), hidden.shape[1]), _HIDDEN_SHARE)
+        hidden[later] = cut(rng, hidden[later].shape, _HIDDEN_SHARE)
         gappy = replace(grid, values=np.where(hidden, np.nan, grid.values))
         fills.append(_fills(model, grid, gappy, blocks, config).assign(pattern=name))
         if name == "outages":
@@ -107,8 +107,12 @@ def _fills(
     inside = np.arange(length) < (blocks.stop - start)[:, None]
     margin = config.max_gap
     observed = ~np.isnan(gappy.take(series, start - margin, length + 2 * margin))
-    gap = (next_measured(observed) - previous_measured(observed) - 1)[:, margin : margin + length]
-    columns = {"truth": grid.take(series, start, length), "gap": gap}
+    before, after = (
+        end(observed)[:, margin : margin + length] for end in (previous_measured, next_measured)
+    )
+    # A gap with no far end has no straight line across it, so testing there would flatter us.
+    truth = np.where(after < observed.shape[1], grid.take(series, start, length), np.nan)
+    columns = {"truth": truth, "gap": after - before - 1}
     columns |= simple_fills(gappy, series, start, length)
     return _tested(filled, {name: cells[inside] for name, cells in columns.items()})
 

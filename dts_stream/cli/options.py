@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 PATH = click.Path(path_type=Path)
 Command = Callable[..., None]
+Options = list[Callable[[Any], Any]]
 
-_READING = [
+_READING: Options = [
     click.option(
         "--time",
         metavar="COLUMN",
@@ -62,7 +63,7 @@ _READING = [
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
     click.option("--encoding", metavar="NAME", help="If not UTF-8, UTF-16 or Windows-1252."),
 ]
-_SETTINGS = [
+_SETTINGS: Options = [
     click.option(
         "--config",
         "config_path",
@@ -76,7 +77,7 @@ _SETTINGS = [
         help="Estimate no further than this after a measurement.  [default: 48]",
     ),
 ]
-window_options = [
+window_options: Options = [
     click.option("--window", type=int, metavar="STEPS", help="The window's length, as in `run`."),
     click.option(
         "--lookahead",
@@ -85,7 +86,7 @@ window_options = [
         help="How far past its end a window sees, as in `run`.",
     ),
 ]
-training_options = [
+training_options: Options = [
     click.option(
         "--budget",
         type=click.FloatRange(0, min_open=True),
@@ -119,7 +120,7 @@ def file_options(command: Command) -> Command:
     return _add(_READING, gathered)
 
 
-def config_options(*groups: list[Callable[[Command], Command]]) -> Callable[[Command], Command]:
+def config_options(*groups: Options) -> Callable[[Command], Command]:
     """Add `--config` and these groups. The command gets the file and its overrides as `config`."""
 
     def decorate(command: Command) -> Command:
@@ -194,7 +195,7 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
         report(1)
 
 
-def _add(options: list[Callable[[Command], Command]], command: Command) -> Command:
+def _add(options: Options, command: Command) -> Command:
     for option in reversed(options):
         command = option(command)
     return command

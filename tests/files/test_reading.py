@@ -95,6 +95,7 @@ def test_ordinary_variants_read_as_the_clean_file(read, name):
 
 
 REFUSED = {
+    "two columns 'flow__lo'": CLEAN.replace("T °C", "flow__lo"),
     "no data rows": HEADER + "\n",
     "line 3 has 2 fields": CLEAN.replace("23:00:00,1201.25", "23:00:00"),
     "'about 12' in data row 2": CLEAN.replace("1201.25", "about 12"),

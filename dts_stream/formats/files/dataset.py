@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dts_stream.errors import DtsError
 from dts_stream.formats.files.cells import quoted, spread
-from dts_stream.formats.files.frames import drop_remarks, flatten, index_names
+from dts_stream.formats.files.frames import OUTPUT_SUFFIXES, drop_remarks, flatten, index_names
 from dts_stream.formats.files.grid import Grid
 from dts_stream.formats.files.numbers import NumberReader
 from dts_stream.formats.files.options import ReadOptions, listed
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from dts_stream.model.folder import ModelInfo
 
 MAX_CHANNELS = 1000
+_NAMELESS = r"column \d+"
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,10 @@ def read_frame(
     labels = frame[roles.keys].iloc[np.unique(series, return_index=True)[1]].reset_index(drop=True)
     keys = ["/".join(map(str, row)) for row in labels.to_numpy(object)] if roles.keys else [name]
     channels, channel, values, unused = _read_channels(frame, roles, numbers, wanted)
+    coded, unreadable = numbers.coded, numbers.unreadable
+    # For a large file the raw columns are half of the peak, and Arrow keeps what is freed.
+    del frame, numbers
+    pa.default_memory_pool().release_unused()
 
     source = series if channel is None else series * len(channels) + channel
     times = localise(times, source, options.timezone)
@@ -113,12 +119,14 @@ def read_frame(
         f"angles, unless --kind says otherwise: {quoted(angles)}": angles,
         f"left out {quoted(unused)}": unused,
         f"{remarks:,} rows of remarks skipped": remarks,
-        f"{numbers.coded:,} cells marked missing": numbers.coded,
-        f"{numbers.unreadable:,} cells that are not numbers taken as gaps": numbers.unreadable,
+        f"{coded:,} cells marked missing": coded,
+        f"{unreadable:,} cells that are not numbers taken as gaps": unreadable,
         f"{grid.shared:,} readings shared a step, where the nearest was kept": grid.shared,
     }
     said = tuple(note for note, applies in notes.items() if applies)
-    time_name = time_names[0] if len(time_names) < 3 or "time" in channels else "time"
+    nameless = len(time_names) > 2 or re.fullmatch(_NAMELESS, time_names[0])
+    time_name = "time" if nameless and "time" not in channels else time_names[0]
+    _refuse_clash([time_name, *roles.keys], channels)
     return Dataset(grid, channels, time_name, labels, times.dt.tz, wall_clock, angles, said)
 
 
@@ -142,7 +150,7 @@ def _read_channels(
             "rename them, or train a model on this data"
         )
     unused = [name for name in frame if name not in (*roles.keys, roles.tag, *roles.values)]
-    unused = [n for n in unused if not re.fullmatch(r"column \d+", n) or len(spread(frame[n]))]
+    unused = [n for n in unused if not re.fullmatch(_NAMELESS, n) or len(spread(frame[n]))]
     values = np.empty((len(frame), len(roles.values)))
     for i, name in enumerate(roles.values):
         values[:, i] = column = numbers.read(name)
@@ -155,6 +163,14 @@ def _read_channels(
         numbers.refuse_sentinels(channels[i], own.to_numpy())
     values[channel < 0] = np.nan
     return channels, channel.clip(0), values, unused + list(tags[channel < 0].unique())
+
+
+def _refuse_clash(labels: list[str], channels: Sequence[str]) -> None:
+    names = pd.Index(labels + [c + suffix for c in channels for suffix in ("", *OUTPUT_SUFFIXES)])
+    if names.has_duplicates:
+        raise DtsError(
+            f"the output would have two columns {names[names.duplicated()][0]!r}; rename one"
+        )
 
 
 def _steadier_clock(times: pd.Series, step_ms: int) -> tuple[np.ndarray, bool]:

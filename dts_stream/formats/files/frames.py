@@ -6,9 +6,11 @@ from collections import Counter
 import pandas as pd
 
 from dts_stream.errors import DtsError
+from dts_stream.filling import FLAG_NAMES
 from dts_stream.formats.files.cells import is_text
+from dts_stream.model.estimate import PART_NAMES
 
-_OUR_SUFFIX = re.compile("__(flag|lo|hi|trend|season|residual)$")
+OUTPUT_SUFFIXES = tuple(f"__{name}" for name in ("flag", "lo", "hi", *PART_NAMES))
 _TOTALS = r"(?i)#|(grand |sub)?total|(sum|summe|mean|avg|average|min|minimum|max|maximum|count)\b"
 
 
@@ -42,10 +44,13 @@ def flatten(frame: pd.DataFrame) -> pd.DataFrame:
             column = pd.Series(pd.DatetimeIndex(column))
         columns[name if seen[name] == 1 else f"{name} ({seen[name]})"] = column
     # A table that we filled is read as its measurements: estimates are never learned from.
-    for name in [name for name in columns if f"{name}__flag" in columns]:
-        columns[name] = columns[name].where(columns[f"{name}__flag"].isin(["measured"]))
-    ours = [n for n in columns if _OUR_SUFFIX.search(n) and _OUR_SUFFIX.sub("", n) in columns]
-    frame = pd.DataFrame({n: cells for n, cells in columns.items() if n not in ours}, copy=False)
+    for name in list(columns):
+        flags = columns.get(f"{name}__flag")
+        if flags is not None and flags.isin(FLAG_NAMES).all():
+            columns[name] = columns[name].where(flags == "measured")
+            for suffix in OUTPUT_SUFFIXES:
+                columns.pop(name + suffix, None)
+    frame = pd.DataFrame(columns, copy=False)
     if frame.empty:
         raise DtsError("it has no data rows")
     return frame
@@ -79,4 +84,6 @@ def shaped_like(source: pd.DataFrame, result: pd.DataFrame, labels: list[str]) -
     result = result.astype({key: types[key] for key in keys if key in types})
     if index := [name for name in levels if name in labels]:
         result = result.set_index(index).rename_axis(index=[levels[name] for name in index])
+    if result.index.equals(source.index) and result.index.dtype == source.index.dtype:
+        result.index = source.index  # with its frequency
     return result.rename(columns={str(name): name for name in source.columns})

@@ -71,12 +71,9 @@ class NumberReader:
     def _sample(self, column: pd.Series) -> tuple[list[str], str]:
         """Some of the cells that hold something, without the unit, if all end in the same one."""
         cells = [cell for cell in map(_tidy, spread(column)) if cell not in self._missing_text]
-        units = Counter(
-            unit[0] if (unit := _UNIT.search(cell)) else ""
-            for cell in cells
-            if re.search(r"\d", cell)
-        )
-        unit = next(iter(units)) if len(units) == 1 else ""
+        ends = (_UNIT.search(cell) for cell in cells if re.search(r"\d", cell))
+        units = {end[0] if end else "" for end in ends}
+        unit = units.pop() if len(units) == 1 else ""
         return [cell.removesuffix(unit) for cell in cells], unit
 
     def _mark(self, name: str) -> str:

@@ -136,12 +136,11 @@ def _splitting(
     """The column, if any, that untangles interleaved or repeated times into regular series."""
     if not labels:
         return []
-    repeats = np.mean(np.r_[intervals(known, time_ms), 1] == 0)
-    found = [
-        name
-        for name in labels
-        if (repeats or name not in numeric) and _untangles(codes(frame, [name]), known, time_ms)
-    ]
+    apart = np.r_[intervals(known, time_ms), 1]
+    repeats, even = np.mean(apart == 0), np.mean(apart == max(np.median(apart), 1)) > 0.99
+    # Where the times are even, a column of whole numbers is a channel and not worth the test.
+    tried = [name for name in labels if not (even and name in numeric)]
+    found = [name for name in tried if _untangles(codes(frame, [name]), known, time_ms)]
     found = [name for name in found if name not in numeric] or found
     if len(found) > 1 and codes(frame, found).max() > codes(frame, found[:1]).max():
         raise DtsError(f"{quoted(found)} could each tell the series apart; choose with --key")

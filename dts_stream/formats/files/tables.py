@@ -22,7 +22,7 @@ def read_table(path: Path, encoding: str | None = None) -> pd.DataFrame:
     suffix = path.suffix.lower()
     try:
         if suffix in PARQUET:
-            return pq.read_table(path).to_pandas(split_blocks=True, self_destruct=True)
+            return _read_parquet(path)
         if suffix in (".xls", ".xlsx", ".ods", ".zip", ".gz"):
             raise DtsError(f"{suffix} files are not read; save the table as CSV or Parquet")
         text = (
@@ -36,6 +36,17 @@ def read_table(path: Path, encoding: str | None = None) -> pd.DataFrame:
         return read_delimited(text)
     except pa.ArrowException as error:
         raise DtsError(f"it cannot be read: {error}") from None
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    """A column at a time, so that the table is never in memory twice."""
+    columns = {}
+    with pq.ParquetFile(path) as file:
+        for field in file.schema_arrow:
+            unnamed = field.name.startswith("__index_level_")
+            name = ("time" if pa.types.is_timestamp(field.type) else "") if unnamed else field.name
+            columns[name] = file.read([field.name], use_threads=False)[field.name].to_pandas()
+    return pd.DataFrame(columns, copy=False)
 
 
 def _read_json(text: str) -> pd.DataFrame:

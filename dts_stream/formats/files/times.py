@@ -132,11 +132,11 @@ def localise(times: pd.Series, source: np.ndarray, timezone: str | None) -> pd.S
 
 def _refuse_repeated_hour(times: pd.Series, source: np.ndarray) -> None:
     """Stop if times repeat only on the Sunday nights when clocks go back."""
-    if times.is_monotonic_increasing and times.is_unique:
-        return
-    again = times[pd.DataFrame({"source": source, "time": times}).duplicated()]
-    night = (again.dt.day_of_week == 6) & (again.dt.hour < 4) & again.dt.month.isin([4, 10, 11])
-    if len(again) and night.all():
+    hour = (times.to_numpy().astype("datetime64[h]").view(np.int64) - 72) % 168  # from Sunday 00:00
+    clocks, night = pd.DataFrame({"source": source, "time": times}, copy=False), hour < 4
+    again = times[night][clocks[night].duplicated()]
+    again = again[again.dt.month.isin([4, 10, 11])]
+    if len(again) and len(again) == clocks.duplicated().sum():
         raise DtsError(
             f"the hour of {again.iloc[0]} comes twice, as when daylight saving ends; "
             "give the clock's --timezone, or --timezone UTC if these rows are mere repeats"

@@ -1,0 +1,116 @@
+import csv
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+from dts_stream import DtsError, plant
+from dts_stream.cli.main import cli
+from dts_stream.formats.files import results
+from dts_stream.formats.files.dataset import read_file
+from dts_stream.formats.files.options import ReadOptions
+from dts_stream.model import training
+from dts_stream.model.folder import read_info
+
+CHANNELS = list(plant.CHANNELS)
+KEYS = ["007", "NA", "-5", "=cmd()", 'a,"b"']
+
+
+def call(*arguments):
+    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+@pytest.fixture(autouse=True)
+def brief_training(model_dir, monkeypatch):
+    monkeypatch.setattr(training, "train", partial(training.train, max_steps=2))
+
+
+@pytest.fixture
+def table():
+    times = pd.date_range("2026-01-01", periods=120, freq="10min", name="time")
+    frames = {
+        key: pd.DataFrame(plant.simulate(120, i) / 3, times, CHANNELS) for i, key in enumerate(KEYS)
+    }
+    table = pd.concat(frames, names=["series"])
+    table.iloc[30::40, :2] = np.nan
+    return table
+
+
+@pytest.fixture
+def source(table, tmp_path):
+    table.to_csv(tmp_path / "in.csv")
+    return tmp_path / "in.csv"
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".parquet", ".jsonl"])
+def test_a_filled_file_reads_back_as_exactly_its_measurements(table, source, model_dir, suffix):
+    out = source.with_name("out" + suffix)
+    said = call("fill", source, "--model", model_dir, "--out", out, "--parts").stderr
+    assert "600 steps of 10min" in said
+    again = read_file(out, ReadOptions())
+    assert (again.grid.keys, again.channels) == (KEYS, plant.CHANNELS)
+    np.testing.assert_array_equal(again.grid.values, table)
+
+
+def test_csv_has_the_contracts_columns_and_no_formula(source, model_dir):
+    out = source.with_name("out.csv")
+    call("fill", source, "--model", model_dir, "--out", out)
+    header, *rows = csv.reader(out.read_text().splitlines())
+    assert header[:6] == ["time", "series", "flow", "flow__flag", "flow__lo", "flow__hi"]
+    assert [row[1] for row in rows[::120]] == ["007", "NA", "-5", "'=cmd()", 'a,"b"']
+    assert (rows[0][0], rows[0][3:6]) == ("2026-01-01 00:00:00", ["measured", "", ""])
+    assert rows[30][3] == "imputed"
+    assert float(rows[30][4]) < float(rows[30][2]) < float(rows[30][5])
+
+
+def test_forecast_follows_each_series(source, model_dir):
+    out = source.with_name("out.parquet")
+    call("forecast", source, "--model", model_dir, "--horizon", 3, "--out", out)
+    ahead = pd.read_parquet(out)
+    assert list(ahead["series"]) == list(np.repeat(KEYS, 3))
+    assert (
+        list(ahead["time"]) == list(pd.date_range("2026-01-01 20:00", periods=3, freq="10min")) * 5
+    )
+    assert ahead.notna().all(axis=None)
+
+
+def test_train_takes_kinds_from_the_config_and_the_command_line(source):
+    config, model = source.with_name("c.toml"), source.with_name("model")
+    config.write_text("[channels.power]\nmax = 99.0\n")
+    call("train", source, source, "--out", model, "--config", config, "--kind", "flow=counter:0:")
+    flow, _, power, _ = read_info(model).columns
+    assert (flow.kind, flow.min, flow.max, power.max) == ("counter", 0, None, 99)
+    with pytest.raises(DtsError, match="'flwo' is declared"):
+        call("train", source, "--out", model, "--kind", "flwo=angle")
+
+
+def test_fill_without_a_model_trains_first(source):
+    call("fill", source, "--out", source.with_name("out.csv"))
+    assert set(pd.read_csv(source.with_name("out.csv"))["flow__flag"]) == {"measured", "imputed"}
+
+
+@pytest.mark.parametrize(
+    ("out", "cause"),
+    [("in.csv", "is the input"), ("o.xlsx", "must end in"), ("no/o.csv", "no folder")],
+)
+def test_a_bad_output_is_refused_before_any_work(source, out, cause, monkeypatch):
+    monkeypatch.delattr(training, "train")
+    with pytest.raises(DtsError, match=cause):
+        call("fill", source, "--out", source.parent / out)
+
+
+def test_ctrl_c_leaves_the_old_output_and_nothing_else(source, model_dir, monkeypatch):
+    def interrupted(*arguments):
+        yield next(whole(*arguments))
+        raise KeyboardInterrupt
+
+    whole, out = results.fill_tables, source.with_name("out.csv")
+    monkeypatch.setattr(results, "fill_tables", interrupted)
+    out.write_text("old")
+    result = CliRunner().invoke(cli, ["fill", str(source), f"--model={model_dir}", f"--out={out}"])
+    assert result.exit_code == 1
+    assert (out.read_text(), sorted(source.parent.iterdir())) == ("old", [source, out])
