@@ -1,8 +1,8 @@
 """The peers that the benchmarks run beside. They come with the `bench` extra."""
 
 import contextlib
-import io
 import logging
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -15,7 +15,7 @@ def saits(channels: int, device: str = "cpu") -> Callable[[np.ndarray], np.ndarr
 
     It is untrained, since its speed does not depend on its weights.
     """
-    with contextlib.redirect_stdout(io.StringIO()):
+    with contextlib.redirect_stdout(sys.stderr):
         from pypots.imputation import SAITS
     logging.getLogger("PyPOTS running log").setLevel(logging.ERROR)
     sizes = {"n_layers": 2, "d_model": 64, "n_heads": 4, "d_k": 16, "d_v": 16, "d_ffn": 128}
