@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from apache_beam.options.pipeline_options import DebugOptions, PipelineOptions, PortableOptions
+from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
 from apache_beam.portability import common_urns
 from apache_beam.portability.api import beam_fn_api_pb2_grpc, beam_runner_api_pb2
 from apache_beam.runners.portability.portable_runner import JobServiceHandle
@@ -32,21 +32,18 @@ _LOCAL = ("[auto]", "[local]")
 _ENDED = ("FINISHED", "CANCELED", "FAILED")
 
 
-def split_options(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+def split_options(args: Sequence[str], endless: bool) -> tuple[dict[str, Any], list[str]]:
     """Part the options of Beam's Java runner, and our `--flink_conf`, from the Python SDK's."""
     parser = argparse.ArgumentParser("Flink options", add_help=False, allow_abbrev=False)
     parser.add_argument("--flink_conf", action="append", metavar="KEY=VALUE")
     parser.add_argument("--checkpointing_interval", type=int, default=10_000)
+    parser.add_argument("--parallelism", type=int, default=2)
+    parser.add_argument("--number_of_execution_retries", type=int, default=None if endless else 2)
+    parser.add_argument("--execution_retry_delay", type=int, default=None if endless else 1000)
+    parser.add_argument("--max_bundle_size", type=int, default=64)
     # The source reads once a bundle, so this bounds the latency. Beam's default is a second.
     parser.add_argument("--max_bundle_time_mills", type=int, default=100)
-    for name in (
-        "checkpoint_timeout_millis",
-        "min_pause_between_checkpoints",
-        "max_bundle_size",
-        "number_of_execution_retries",
-        "execution_retry_delay",
-        "shutdown_sources_after_idle_ms",
-    ):
+    for name in ("checkpoint_timeout_millis", "min_pause_between_checkpoints"):
         parser.add_argument(f"--{name}", type=int)
     for name in (
         "checkpointing_mode",
@@ -56,12 +53,15 @@ def split_options(args: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     ):
         parser.add_argument(f"--{name}")
     for name in (
-        "allow_non_restored_state",
         "externalized_checkpoints_enabled",
         "retain_externalized_checkpoints_on_cancellation",
     ):
         parser.add_argument(f"--{name}", action="store_true", default=None)
     known, rest = parser.parse_known_args(args)
+    if not endless:
+        # With checkpoints Beam keeps its sources open, and the job would never end. A bounded run
+        # recovers from the group's commits instead.
+        known.checkpointing_interval = None
     return vars(known), rest
 
 
@@ -72,7 +72,6 @@ class FlinkRunner(PipelineRunner):
         self._java_options, self._resources = java_options, ExitStack()
 
     def default_environment(self, options: PipelineOptions) -> Any:
-        options.view_as(DebugOptions).add_experiment("disable_logging_submission_environment")
         portable = options.view_as(PortableOptions)
         if portable.environment_type in (None, "LOOPBACK"):
             # Beam's own loopback pool would take orders on every network interface.

@@ -1,0 +1,148 @@
+"""The demo: cut gaps into a table, stream it through `FillGaps`, and set fills beside the truth."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import apache_beam as beam
+import msgspec
+import numpy as np
+import pandas as pd
+
+from dts_stream import plant
+from dts_stream.backtest.baselines import simple_fills
+from dts_stream.backtest.patterns import mixed
+from dts_stream.beam.fill_gaps import FillGaps
+from dts_stream.beam.launch import Launch
+from dts_stream.config import load_config
+from dts_stream.errors import DtsError
+from dts_stream.formats.files.dataset import Dataset, read_frame
+from dts_stream.formats.files.grid import Grid
+from dts_stream.formats.files.options import ReadOptions
+
+if TYPE_CHECKING:
+    from dts_stream.model.imputer import Imputer
+
+HIDDEN_SHARE = 0.15
+MOST_ROWS, MOST_VALUES = 5000, 40_000  # streamed, so that a large file takes no longer
+SHOWN_STEPS = 16
+# Under names that no channel has, and with any date that a file may hold.
+_INPUT = {"series": "\0series", "time": "\0time", "time_unit": "ms"}
+_INPUT_DATES = {"time_floor": "0001-01-01", "max_ahead_s": 1e9}
+
+
+def simulated_plant() -> Dataset:
+    values = plant.simulate(6000)
+    time = pd.to_datetime((plant.FIRST_STEP + np.arange(len(values))) * plant.STEP_MS, unit="ms")
+    frame = pd.DataFrame(values, time.rename("time"), list(plant.CHANNELS))
+    return read_frame(frame, ReadOptions(), name="pump-1")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    messages: int
+    cells: pd.DataFrame  # a row for each value of each window, with its `truth` and `linear` fill
+
+    def as_text(self) -> str:
+        cells = self.cells
+        measured = cells[cells["flag"] == "measured"]
+        tested = cells[cells["lo"].notna() & cells["truth"].notna() & cells["linear"].notna()]
+        if tested.empty:
+            raise DtsError("the later rows have too few measurements in a row to cut gaps into")
+        return "\n\n".join(
+            [
+                f"{self.messages:,} messages went in, and {cells['id'].nunique():,} windows came "
+                f"out. Of {len(measured):,} measured values, "
+                f"{(measured['value'] != measured['truth']).sum()} changed.",
+                *_examples(cells, tested),
+                _errors(tested),
+            ]
+        )
+
+
+def stream(model: "Imputer", data: Dataset, later: np.ndarray) -> Outcome:
+    rows = np.flatnonzero(later)[: min(MOST_ROWS, MOST_VALUES // len(data.channels))]
+    truth = data.grid.rows(rows)
+    hidden = mixed(np.random.default_rng(0), truth.values.shape, HIDDEN_SHARE)
+    gappy = replace(truth, values=np.where(hidden, np.nan, truth.values))
+    messages = [
+        {_INPUT["series"]: gappy.keys[series], _INPUT["time"]: step * gappy.step_ms}
+        | dict(zip(data.channels, values, strict=True))
+        for series, step, values in zip(gappy.series, gappy.step, gappy.values, strict=True)
+        if not np.isnan(values).all()
+    ]
+    config = load_config(input=_INPUT | _INPUT_DATES, metrics={"port": 0})
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(folder := Path(scratch, "model"))
+        with Launch("direct", endless=False).pipeline() as pipeline:
+            (
+                pipeline
+                | beam.Create(messages)
+                | FillGaps(folder, config)
+                | beam.Map(lambda window: msgspec.json.encode(window))
+                | beam.io.WriteToText(f"{scratch}/windows", shard_name_template="")
+            )
+        windows = msgspec.json.Decoder().decode_lines(Path(scratch, "windows").read_bytes())
+    windows.sort(key=lambda window: (window["id"], window["revision"]))
+    latest = {window["id"]: window for window in windows}.values()
+    return Outcome(len(messages), pd.concat(_cells(w, data, truth, gappy) for w in latest))
+
+
+def _cells(window: dict[str, Any], data: Dataset, truth: Grid, gappy: Grid) -> pd.DataFrame:
+    by_channel = window["channels"].values()
+    fields = {
+        f: np.array([channel[f] for channel in by_channel], float) for f in ("values", "lo", "hi")
+    }
+    length = fields["values"].shape[1]
+    series = np.array([truth.keys.index(window["series"])])
+    start = np.array([pd.Timestamp(window["start"]).value // 10**6 // truth.step_ms])
+    times = data.times(series.repeat(length), start + np.arange(length))
+    return pd.DataFrame(
+        {
+            "id": window["id"],
+            "channel": np.repeat(data.channels, length),
+            "time": np.tile(times.tz_localize(None), len(data.channels)),
+            "flag": np.ravel([channel["flags"] for channel in by_channel]),
+            "value": fields["values"].ravel(),
+            "lo": fields["lo"].ravel(),
+            "hi": fields["hi"].ravel(),
+            "truth": truth.take(series, start, length)[0].T.ravel(),
+            "linear": simple_fills(gappy, series, start, length)["linear"][0].T.ravel(),
+        }
+    )
+
+
+def _examples(cells: pd.DataFrame, tested: pd.DataFrame) -> list[str]:
+    """Two stretches that are about half gaps. They are not chosen by how well they were filled."""
+    counts = tested.groupby(["id", "channel"], sort=False).size().rename("gaps").reset_index()
+    counts = counts.iloc[(counts["gaps"] - SHOWN_STEPS // 2).abs().argsort(kind="stable")]
+    tables = []
+    for name, channel, _ in counts.drop_duplicates("channel").head(2).itertuples(index=False):
+        rows = cells[(cells["id"] == name) & (cells["channel"] == channel)]
+        gaps = np.convolve(rows["lo"].notna(), np.ones(SHOWN_STEPS), "valid")
+        first = np.flatnonzero(gaps == gaps.max())
+        rows = rows.iloc[first[len(first) // 2] :][:SHOWN_STEPS].set_index("time")
+        rows.loc[rows["lo"].isna(), ["truth", "linear"]] = np.nan
+        shown = rows[["flag", "value", "lo", "hi", "truth", "linear"]].rename_axis(None)
+        table = shown.to_string(na_rep="", float_format="{:.5g}".format)
+        tables.append(f"{channel!r} in the window {name!r}\n{table}")
+    return tables
+
+
+def _errors(tested: pd.DataFrame) -> str:
+    truth = tested["truth"]
+    each = pd.DataFrame(
+        {
+            "dts-stream": (tested["value"] - truth).abs(),
+            "linear": (tested["linear"] - truth).abs(),
+            "in 90% band": truth.between(tested["lo"], tested["hi"]),
+        }
+    )
+    table = each.groupby(tested["channel"].map(repr).to_numpy(), sort=False).mean()
+    table.insert(2, "vs linear", table["dts-stream"] / table["linear"].where(table["linear"] > 0))
+    formats = ["{:.4g}".format, "{:.4g}".format, "{:.2f}".format, "{:.0%}".format]
+    return (
+        f"Mean absolute error on the {len(tested):,} values that were cut out, beside linear "
+        f"interpolation's\n{table.to_string(formatters=formats, na_rep='')}"
+    )

@@ -1,0 +1,143 @@
+"""`FillGaps`: readings from any source in, filled windows out."""
+
+import copy
+import os
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import apache_beam as beam
+import msgspec
+import numpy as np
+from apache_beam.ml.inference.base import RunInference
+from apache_beam.transforms.window import GlobalWindows, TimestampedValue
+
+from dts_stream.beam.elements import Batch, Output, Stamp
+from dts_stream.beam.inference import Handler
+from dts_stream.beam.windowing import Route, Window
+from dts_stream.beam.worker import now_ms
+from dts_stream.config import Config, load_config
+from dts_stream.errors import DtsError
+from dts_stream.formats.decode import Record
+from dts_stream.monitoring import metrics
+
+SHARDS = 8
+MAX_SHARDS = 1024
+BATCH_RECORDS = 4096
+BEHIND_S = 60
+
+
+class Filled(NamedTuple):
+    windows: beam.PCollection
+    dead_letters: beam.PCollection
+
+
+class FillGaps(beam.PTransform):
+    """Gives each window as a dict: the output message of docs/messages.md.
+
+    An input element is a message: a dict or row, JSON as bytes or text, or a (key, value) pair.
+    `ReadFromKafka` is a source too. A bounded source may come in any order, and is flushed at its
+    end. `model` is a folder on any filesystem that Beam reads. Without a `config`, the defaults
+    hold but no metrics port is opened. The number of `shards` bounds the parallelism.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], config: Config | None = None, shards: int = SHARDS
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, str | os.PathLike):
+            raise DtsError("FillGaps takes the path of a model folder: save the model first")
+        if not 1 <= shards <= MAX_SHARDS:
+            raise DtsError(f"shards is {shards}, but must be from 1 to {MAX_SHARDS}")
+        self._model, self._shards = os.fspath(model), shards
+        self._config = config or load_config(metrics={"port": 0})
+        self._gives = "windows"
+
+    def with_dead_letters(self) -> Self:
+        """Give a pair of collections. A dead letter is a dict of `reason`, `key` and `value`."""
+        return self._giving("pair")
+
+    def for_kafka(self) -> Self:
+        """Give what `WriteToKafka` takes: encoded windows, dead letters and offsets to commit."""
+        return self._giving("kafka")
+
+    def expand(self, messages: beam.PCollection) -> Any:
+        settings = self._model, self._config, self._shards
+        batches = messages
+        if messages.element_type is not Batch:
+            batches = (
+                messages
+                | "Global" >> beam.WindowInto(GlobalWindows())
+                | "Record" >> beam.Map(_as_record)
+                | "Gather" >> beam.BatchElements(BATCH_RECORDS, BATCH_RECORDS)
+                | "Stamp" >> beam.Map(_as_batch)
+            )
+        output = (
+            batches
+            | "Route" >> beam.ParDo(Route(*settings))
+            | "Window" >> beam.ParDo(Window(*settings, bounded=messages.is_bounded))
+            | "Infer" >> RunInference(Handler(self._model, self._config)).with_output_types(Output)
+        )
+        if self._gives == "kafka":
+            return output
+        windows = output | "Windows" >> beam.FlatMap(_windows).with_output_types(dict)
+        if self._gives == "windows":
+            return windows
+        return Filled(windows, output | "Dead" >> beam.FlatMap(_letters).with_output_types(dict))
+
+    def _giving(self, gives: str) -> Self:
+        other = copy.copy(self)
+        other._gives = gives
+        return other
+
+
+def _as_record(message: Any, timestamp: Any = beam.DoFn.TimestampParam) -> tuple[Record, bool]:
+    """The record, and whether it is recent. An element that was never given a time counts so."""
+    key = None
+    if type(message) is tuple and len(message) == 2:
+        key, message = message
+        key = key if key is None or isinstance(key, bytes) else _utf8(key)
+    if isinstance(message, str):
+        message = _utf8(message)
+    elif not isinstance(message, bytes | None):
+        try:
+            message = _to_json(message._asdict() if hasattr(message, "_asdict") else message)
+        except (TypeError, ValueError, OverflowError, RecursionError):
+            message = _utf8(message)  # which is no JSON, and so becomes a dead letter
+    return Record(message, key), not 0 < float(timestamp) < time.time() - BEHIND_S
+
+
+def _utf8(value: object) -> bytes:
+    return str(value).encode(errors="backslashreplace")
+
+
+def _plain(value: Any) -> Any:
+    """A JSON value for what NumPy, pandas and Beam put in rows."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if hasattr(value, "to_rfc3339"):
+        return value.to_rfc3339()
+    if hasattr(value, "_asdict"):
+        return value._asdict()
+    return dict(value) if hasattr(value, "keys") else str(value)
+
+
+_to_json = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def _as_batch(gathered: Sequence[tuple[Record, bool]]) -> Batch:
+    records, recent = zip(*gathered, strict=True)
+    return Batch(Stamp(now_ms(), caught_up=recent[-1]), list(records))
+
+
+def _windows(output: Output) -> Iterator[TimestampedValue]:
+    metrics.latency((now_ms() - np.array(output.due_ms)) / 1000)
+    # Batching stamps its elements with the end of time, which would defeat later windowing.
+    for message in output.windows:
+        yield TimestampedValue(msgspec.json.decode(message.value or b""), time.time())
+
+
+def _letters(output: Output) -> Iterator[TimestampedValue]:
+    for key, value, headers in output.dead_letters:
+        reason = dict(headers or ())["reason"].decode()
+        yield TimestampedValue({"reason": reason, "key": key, "value": value}, time.time())

@@ -1,0 +1,56 @@
+"""The model, as `RunInference` calls it."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from apache_beam.ml.inference.base import ModelHandler
+
+from dts_stream.beam.elements import Output, Work
+from dts_stream.beam.worker import read_bytes, serve_metrics
+from dts_stream.config import Config
+from dts_stream.monitoring import metrics
+from dts_stream.stream import steps
+from dts_stream.windows.readings import Ready
+
+if TYPE_CHECKING:
+    from dts_stream.model.imputer import Imputer
+
+BATCH_WINDOWS = 256
+
+
+class Handler(ModelHandler[Work, Output, Any]):
+    """Joins the shards' windows within a bundle, so one call serves many series."""
+
+    def __init__(self, model: str, config: Config) -> None:
+        super().__init__(
+            min_batch_size=BATCH_WINDOWS, max_batch_size=BATCH_WINDOWS, element_size_fn=_weight
+        )
+        self._model, self._config = model, config
+
+    def load_model(self) -> "Imputer":
+        from dts_stream.model.imputer import Imputer
+
+        serve_metrics(self._config)
+        model = Imputer.load(self._model, read_bytes)
+        metrics.model(model.info.id, model.device)
+        return model
+
+    def run_inference(
+        self, batch: Sequence[Work], model: "Imputer", inference_args: object = None
+    ) -> Iterable[Output]:
+        output = Output(
+            [],
+            dead_letters=[letter for work in batch for letter in work.dead_letters],
+            progress=[work.progress for work in batch if work.progress],
+        )
+        if parts := [work.ready for work in batch if work.ready]:
+            ready = Ready.concat(parts)
+            output.windows, output.due_ms = steps.process(model, ready, self._config), ready.due_ms
+        return [output]
+
+    def get_num_bytes(self, batch: Sequence[Work]) -> int:
+        return sum(work.ready.spans.values.nbytes for work in batch if work.ready)
+
+
+def _weight(work: Work) -> int:
+    return len(work.ready or work.dead_letters) or 1

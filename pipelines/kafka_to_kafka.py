@@ -1,0 +1,34 @@
+"""Kafka to Kafka, as `dts-stream run --runner NAME` does it. Copy this to add steps of your own.
+
+python pipelines/kafka_to_kafka.py --model MODEL --config settings.toml --runner flink
+"""
+
+import argparse
+
+from dts_stream import FillGaps, load_config
+from dts_stream.beam.kafka_read import ReadFromKafka
+from dts_stream.beam.kafka_write import WriteToKafka
+from dts_stream.beam.launch import Launch
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--config", required=True, help="TOML that sets kafka.bootstrap_servers")
+    parser.add_argument("--runner", default="flink")
+    parser.add_argument("--until-end", action="store_true")
+    args, beam_args = parser.parse_known_args()
+    config = load_config(args.config)
+
+    launch = Launch(args.runner, beam_args, endless=not args.until_end, name=config.kafka.group)
+    with launch.pipeline() as pipeline:
+        (
+            pipeline
+            | ReadFromKafka(config, args.until_end)
+            | FillGaps(args.model, config).for_kafka()
+            | WriteToKafka(config)
+        )
+
+
+if __name__ == "__main__":
+    main()

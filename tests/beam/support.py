@@ -1,0 +1,36 @@
+"""A messy stream, and a comparison of two runs' windows."""
+
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+from kafka import KafkaConsumer, TopicPartition
+
+from dts_stream import plant
+from tests.stream.checks import as_table, highest, messages
+
+
+def gappy(series, steps, step_ms=plant.STEP_MS):
+    """Several series in order of time, each with a whole reading or one value lost now and then."""
+    rng, sent = np.random.default_rng(steps[0] % 1000), []
+    for message in (m for name in series for m in messages(name, steps, step_ms)):
+        if rng.random() < 0.2:
+            message[rng.choice(plant.CHANNELS)] = None
+        if rng.random() < 0.95:
+            sent.append(message)
+    return sorted(sent, key=lambda message: message["time"])
+
+
+def committed(topics):
+    with closing(KafkaConsumer(bootstrap_servers=topics.address, group_id=topics.group)) as client:
+        return client.committed(TopicPartition(topics.input, 0), metadata=True)
+
+
+def revisions(windows):
+    return {name: window["revision"] for name, window in highest(windows).items()}
+
+
+def assert_same(windows, expected):
+    ours, theirs = revisions(windows), revisions(expected)
+    assert ours and ours == theirs, sorted(ours.items() ^ theirs.items())
+    pd.testing.assert_frame_equal(as_table(windows), as_table(expected), rtol=1e-4, atol=1e-3)

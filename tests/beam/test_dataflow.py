@@ -1,0 +1,90 @@
+"""The Dataflow job is built offline, in a process that can open no socket and start no program."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from dts_stream import DtsError
+from dts_stream.beam import dataflow
+from tests.services import unavailable
+
+TEMPLATE = Path(__file__).parents[2] / "deploy" / "dataflow"
+CLOUD = ["--project=example-project", "--region=europe-west4", "--temp_location=gs://example/tmp"]
+
+# An attempt ends the process at once, so that no library can catch it and carry on. gRPC's
+# sockets are opened in C, out of the hook's sight, so its channels are barred too.
+OFFLINE = """
+import os, runpy, sys
+
+def refuse(*what, **_):
+    print("tried to reach out:", what, file=sys.stderr, flush=True)
+    os._exit(99)
+
+BARRED = ("socket.connect", "socket.getaddrinfo", "socket.gethostby", "socket.send", "subprocess.")
+sys.addaudithook(lambda event, args: event.startswith(BARRED) and refuse(event, args))
+import grpc
+grpc.secure_channel = grpc.insecure_channel = refuse
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def offline(script, *arguments):
+    command = [sys.executable, "-c", OFFLINE, str(script), *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_guard_stops_a_lookup(tmp_path):
+    (tmp_path / "look.py").write_text("import socket; socket.getaddrinfo('127.0.0.1', 1)")
+    assert offline(tmp_path / "look.py").returncode == 99
+
+
+def test_the_template_builds_a_streaming_gpu_job_offline(tmp_path):
+    if not (find_spec("google.cloud") and find_spec("google.cloud.dataflow")):
+        unavailable("Beam's Dataflow client is not installed")
+    (tmp_path / "settings.toml").write_text("[windows]\nwindow = 24\n")
+    parameters = {
+        "model": "gs://example/model",
+        "bootstrap_servers": "kafka.invalid:9092",
+        "sdk_container_image": "registry.invalid/dts-stream:1",
+        "input_topic": "in",
+        "output_topic": "out",
+        "dead_letter_topic": "dead",
+        "group": "Plant 7",
+        "config": tmp_path / "settings.toml",
+        "shards": 32,
+        "gpu": "nvidia-l4",
+    }
+    declared = json.loads((TEMPLATE / "metadata.json").read_text())["parameters"]
+    assert {parameter["name"] for parameter in declared} == set(parameters)
+    options = [f"--{name}={value}" for name, value in parameters.items()]
+    done = offline(TEMPLATE / "main.py", "--runner=DataflowRunner", "--dry_run", *CLOUD, *options)
+    assert done.returncode == 0, done.stderr
+    job = json.loads(done.stdout)
+    environment = job["environment"]
+    assert job["type"] == "JOB_TYPE_STREAMING" and job["name"].startswith("dts-stream-plant-7-")
+    gpu = "worker_accelerator=type:nvidia-l4;count:1;install-nvidia-driver"
+    assert environment["serviceOptions"] == [gpu]
+    assert "no_use_multiple_sdk_containers" in environment["experiments"]
+    assert "use_multiple_sdk_containers" not in environment["experiments"]
+    images = environment["workerPools"][0]["sdkHarnessContainerImages"]
+    assert {image["containerImage"] for image in images} == {parameters["sdk_container_image"]}
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (CLOUD[:1], "needs --region, --temp_location"),
+        ([*CLOUD, "--temp_location=/tmp"], "not like gs://"),
+        ([*CLOUD, "--update"], "cannot be a --dry_run"),
+    ],
+)
+def test_what_beam_would_look_up_online_is_refused(options, complaint):
+    given = [*options, "--dry_run", "--sdk_container_image=registry.invalid/dts-stream:1"]
+    with pytest.raises(DtsError, match=complaint):
+        dataflow.prepare(PipelineOptions(given))
