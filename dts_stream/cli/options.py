@@ -58,7 +58,9 @@ _READING: Options = [
     ),
     click.option("--tag", metavar="COLUMN", help="In a narrow table, the column of channel names."),
     click.option("--value", metavar="COLUMN", help="In a narrow table, the column of numbers."),
-    click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="How to read 01/02/2024."),
+    click.option(
+        "--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="How to read 01/02/2024."
+    ),
     click.option("--time-format", metavar="FORMAT", help="A strptime format, for unusual times."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
     click.option("--encoding", metavar="NAME", help="If not UTF-8, UTF-16 or Windows-1252."),

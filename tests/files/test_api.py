@@ -50,7 +50,9 @@ def test_series_filled_together_equal_series_filled_alone(model, monkeypatch):
     monkeypatch.undo()
     pd.testing.assert_index_equal(filled.index, together.index)
     for key, frame in frames.items():
-        pd.testing.assert_frame_equal(filled.loc[key], model.fill(frame), rtol=1e-4)
+        pd.testing.assert_frame_equal(
+            filled.loc[key], model.fill(frame), rtol=1e-4, check_freq=False
+        )
 
 
 def test_times_and_keys_in_columns_stay_there_with_their_types(model):

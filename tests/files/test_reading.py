@@ -80,6 +80,13 @@ SAME = {
     "date and time": timed(Date=TIMES.strftime("%d/%m/%Y"), Time=TIMES.strftime("%H.%M.%S")),
     "date and hour": timed(date=TIMES.date, Hour=TIMES.hour),
     "four columns": timed(year=TIMES.year, month=TIMES.month, day=TIMES.day, hour=TIMES.hour),
+    "date and digits": timed(date=TIMES.date, time=TIMES.hour * 100),
+    "three columns and a clock": timed(
+        YY=TIMES.year % 100, MM=TIMES.month, DD=TIMES.day, time=TIMES.time
+    ),
+    "short year first": spelt("%y-%m-%d %H:%M"),
+    "footnote": CLEAN + "T2: at 2 m, in the shade\n",
+    "hour column and an id": timed(time=TIMES, hour=TIMES.hour, plant_id=41),
     "narrow": TABLE.assign(time=TIMES).melt("time", var_name="tag").to_csv(index=False),
     "json lines": TABLE.assign(time=TIMES.astype(str)).to_json(orient="records", lines=True),
 }
@@ -96,6 +103,10 @@ def test_ordinary_variants_read_as_the_clean_file(read, name):
 
 REFUSED = {
     "two columns 'flow__lo'": CLEAN.replace("T °C", "flow__lo"),
+    "header has 3 fields": HEADER + "\n" + BODY.replace(".25,", ",25,"),
+    "another order": CLEAN + "time,T °C,flow\n2024-03-15,1,2\n",
+    "'2024-13-03 23:00:00'": CLEAN.replace("03-12 23", "13-03 23"),
+    "--timezone": spelt("%Y-%m-%d %H:%M CET"),
     "no data rows": HEADER + "\n",
     "line 3 has 2 fields": CLEAN.replace("23:00:00,1201.25", "23:00:00"),
     "'about 12' in data row 2": CLEAN.replace("1201.25", "about 12"),
@@ -160,6 +171,23 @@ def test_series_are_found_and_their_keys_stay_text(read, column, keys):
     data = read(table.sort_values("time", kind="stable").to_csv(index=False))
     assert (data.grid.keys, data.channels) == (keys, ("flow", "T °C"))
     np.testing.assert_array_equal(data.grid.values, pd.concat([TABLE] * 3))
+
+
+@pytest.mark.parametrize("stagger_s", [0, 13])
+def test_series_with_gaps_are_told_apart_by_a_column_of_any_name(read, stagger_s):
+    times = pd.date_range("2024", periods=200, freq="min")
+    table = pd.concat(
+        pd.DataFrame({"time": times + pd.Timedelta(seconds=k * stagger_s), "pump": k, "a": 0.5})
+        for k in range(3)
+    )
+    data = read(table.sample(frac=0.7, random_state=0).to_csv(index=False))
+    assert (sorted(data.grid.keys), data.channels, data.grid.shared) == (["0", "1", "2"], ("a",), 0)
+
+
+def test_a_column_that_cycles_is_no_key(read):
+    table = TABLE.assign(time=TIMES, phase=np.arange(30) % 3, shift=list("abc") * 10).drop([7, 20])
+    data = read(table.to_csv(index=False))
+    assert (len(data.grid.keys), data.channels) == (1, ("flow", "T °C", "phase"))
 
 
 def test_series_that_no_single_column_tells_apart_are_never_merged(read):

@@ -9,12 +9,13 @@ from dts_stream.errors import DtsError
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 DATE = (
     r"(?i)\s*(?:[a-z]{3,9},? )?(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d\b)"
+    r"|\d\d \d\d \d{4} \d\d?:"
     rf"|\d{{8}}[T :]\d\d|\d\d?[-/ ]?{_MONTH}[-/ ]?\d\d|{_MONTH} \d\d?,? \d{{4}})"
 )
 CLOCK = (
     r"(?i)\s*\d\d?(?::\d\d(?::\d\d(?:[.,]\d+)?)?|\.\d\d\.\d\d)(?: ?[ap]m)?(?:z|[+-]\d\d:?\d\d)?\s*$"
 )
-TIME_NAME = r"time|date|datum|zeit|fecha|epoch|^(?:ts|t|dt|utc|year|yy)$"
+TIME_NAME = r"time|date|datum|zeit|fecha|epoch|yyyymm|^(?:ts|t|dt|utc|year|yy)$"
 # A spreadsheet takes text that starts so for a formula.
 FORMULA = r"[=+\-@\t\r]"
 _SAMPLE_CELLS = 500
@@ -27,6 +28,11 @@ def plain(name: str) -> str:
 
 def is_text(column: pd.Series) -> bool:
     return isinstance(column.dtype, pd.StringDtype)
+
+
+def as_floats(column: pd.Series) -> pd.Series:
+    """Close enough for times and counters; measurements go through `NumberReader`."""
+    return pd.to_numeric(column, errors="coerce").astype(float)
 
 
 def spread(column: pd.Series) -> pd.Series:

@@ -20,7 +20,8 @@ from dts_stream.formats.files.options import ReadOptions, listed
 from dts_stream.formats.files.roles import Roles, codes, find_angles, find_roles
 from dts_stream.formats.files.step import HOUR_MS, format_step, infer_step, parse_step
 from dts_stream.formats.files.tables import read_table
-from dts_stream.formats.files.times import calendar_columns, find_time, localise, parse_time
+from dts_stream.formats.files.times import calendar_columns, find_time, parse_time
+from dts_stream.formats.files.zones import localise
 from dts_stream.windows.grid import snap
 
 if TYPE_CHECKING:
@@ -94,9 +95,10 @@ def read_frame(
     frame = frame.drop(columns=time_names)
 
     wanted = info.channels if info else listed(options.channel)
-    numbers, calendar = NumberReader(frame, options), calendar_columns(frame)
+    numbers, named = NumberReader(frame, options), [*wanted, *listed(options.key), options.tag]
+    calendar = [name for name in calendar_columns(frame) if name not in named]
     numeric = [name for name in frame if numbers.is_numeric(name) and name not in calendar]
-    roles = find_roles(frame, numeric, _milliseconds(times), options, wanted)
+    roles = find_roles(frame.drop(columns=calendar), numeric, _milliseconds(times), options, wanted)
     series = codes(frame, roles.keys)
     labels = frame[roles.keys].iloc[np.unique(series, return_index=True)[1]].reset_index(drop=True)
     keys = ["/".join(map(str, row)) for row in labels.to_numpy(object)] if roles.keys else [name]

@@ -12,11 +12,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dts_stream.errors import DtsError
-from dts_stream.formats.files.cells import DATE, FORMULA, TIME_NAME, plain
+from dts_stream.formats.files.cells import CLOCK, DATE, FORMULA, TIME_NAME, plain
 
 # In order of preference: a comma may also be a decimal mark, and a space part of a time.
 _SEPARATORS = "\t;|, "
-_HEAD_LINES, _TITLE_ROWS = 400, 100
+_HEAD_LINES = 400
+_TITLES_LIKE_DATA = 4
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*$")
 _ESCAPED = f"^'({FORMULA})"
 
@@ -43,7 +44,9 @@ def read_delimited(text: str) -> pd.DataFrame:
     except csv.Error as error:
         raise DtsError(f"it is not a table: {error}") from None
     frame = _parse(body, separator, width, skipped)
-    frame.columns = _names(rows[:first], width, ends_empty=(frame.iloc[:, -1] == "").all())
+    frame.columns = _names(
+        rows[:first], rows[first], width, ends_empty=(frame.iloc[:, -1] == "").all()
+    )
     return frame
 
 
@@ -73,23 +76,26 @@ def _first_data_row(rows: tuple[Row, ...], width: int) -> int:
 
     def is_data(row: Row) -> bool:
         fits = [bool(pattern.match(row[i])) for i in columns if i < len(row) and row[i]]
-        return 2 * sum(fits) > len(fits)
+        return 2 * sum(fits) > len(fits) and plain(row[0]) not in ("time", "timestamp")
 
     data = [i for i, row in enumerate(rows) if is_data(row)] or [0]
     # An export's date or a station's position may look like data, but stands above the header.
-    headers = (
-        i for i, row in enumerate(rows[: data[-1]]) if _names_a_time(row) and len(row) >= width - 1
-    )
-    header = max((i for i in headers if i < _TITLE_ROWS and rows[i] not in rows[:i]), default=-1)
+    top = rows[: data[:_TITLES_LIKE_DATA][-1]]
+    headers = [i for i, row in enumerate(top) if _names_a_time(row) and len(row) >= width - 1]
+    header = max((i for i in headers if top[i] not in top[:i]), default=-1)
     return next(i for i in data if i > header)
 
 
 def _names_a_time(row: Row) -> bool:
     named = any(re.search(TIME_NAME, plain(cell)) for cell in row)
-    return named and not any(re.match(DATE, cell) or _NUMBER.match(cell) for cell in row)
+    return named and not any(map(_is_datum, row))
 
 
-def _names(above: tuple[Row, ...], width: int, ends_empty: bool) -> list[str]:
+def _is_datum(cell: str) -> bool:
+    return bool(re.match(DATE, cell) or _NUMBER.match(cell))
+
+
+def _names(above: tuple[Row, ...], first: Row, width: int, ends_empty: bool) -> list[str]:
     """Of the rows above the data, the one that names the most columns; of equals, the first."""
     numbers = [
         i for i, row in enumerate(above[:-1]) if sum(bool(_NUMBER.match(c)) for c in row) > 1
@@ -101,6 +107,12 @@ def _names(above: tuple[Row, ...], width: int, ends_empty: bool) -> list[str]:
         raise DtsError(f"the header has {len(above[-1])} fields, but the data rows have {width}")
     header = max(fitting, key=lambda row: (len(set(row) - {""}), _names_a_time(row)), default=[])
     if len(header) == width - 1 and not ends_empty:
+        if (
+            _names_a_time(header[:1])
+            and re.match(DATE, first[0])
+            and not any(re.match(CLOCK, c) for c in first)
+        ):
+            raise DtsError(f"the header has {width - 1} fields, but the data rows have {width}")
         header = ["", *header]  # R writes no name above its row names
     names = [re.sub(_ESCAPED, r"\1", name.strip()) for name in header[:width]]
     return names + [""] * (width - len(names))
@@ -118,8 +130,8 @@ def _parse(body: bytes, separator: str, width: int, skipped: int) -> pd.DataFram
     ragged = []
 
     def on_ragged(row: pyarrow.csv.InvalidRow) -> str:
-        remark = row.text.startswith("#") or not re.search(r"\d", row.text)
-        if remark or (row.actual_columns == 1 and not re.match(DATE, row.text)):
+        cells = [cell.strip('" ') for cell in row.text.split(separator)]
+        if row.text.startswith("#") or not any(map(_is_datum, cells)):
             return "skip"
         ragged.append(row)
         return "error"

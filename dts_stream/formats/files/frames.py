@@ -64,6 +64,10 @@ def drop_remarks(frame: pd.DataFrame, time_name: str) -> tuple[pd.DataFrame, int
         return frame, 0
     cells = frame[timeless].astype("string").fillna("")
     blank = (cells == "").all(axis=1)
+    if (moved := (cells.isin(list(cells)) & (cells != list(cells))).any(axis=1)).any():
+        raise DtsError(
+            f"data row {moved.idxmax() + 1} is a header in another order; split the file there"
+        )
     remark = cells.apply(lambda column: column.str.match(_TOTALS) | (column == column.name)).any(
         axis=1
     ) | ~cells.apply(lambda column: column.str.match(r"[-+.]?\d")).any(axis=1)

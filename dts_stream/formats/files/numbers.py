@@ -46,8 +46,9 @@ class NumberReader:
         if name not in self._samples:
             return self._frame[name].dtype.kind in "biuf"
         cells = self._samples[name][0]
-        numbers = sum(any(style.fullmatch(cell) for style in _STYLES.values()) for cell in cells)
-        return numbers > 0 and numbers >= len({cell for cell in cells if not _marks(cell)})
+        numbers = [cell for cell in cells if _marks(cell)]
+        varied = len(set(numbers)) > max(len(set(cells) - set(numbers)), 2)
+        return varied or 2 * len(numbers) > len(cells)
 
     def read(self, name: str) -> np.ndarray:
         column = self._frame[name]

@@ -17,7 +17,7 @@ class ReadOptions:
     channel: str | Sequence[str] = ()
     tag: str | None = None  # in a narrow table, the column of channel names
     value: str | None = None  # and the column of their numbers
-    date_order: Literal["dmy", "mdy"] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
     time_format: str | None = None
     decimal: Literal[".", ","] | None = None
     encoding: str | None = None

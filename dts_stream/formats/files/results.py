@@ -136,9 +136,9 @@ def path_tables(
 
 def _label_columns(data: Dataset, series: np.ndarray, step: np.ndarray) -> dict[str, pa.Array]:
     """The time and the keys, under the input's names."""
-    times = data.times(series, step)
     whole = data.grid.step_ms % 1000 == 0 and not (data.grid.phase_ms % 1000).any()
-    columns = {data.time_name: pa.array(times.as_unit("s" if whole else "ms").array)}
+    times = data.times(series, step).as_unit("s" if whole else "ms")
+    columns = {data.time_name: pa.array(times.asi8, pa.timestamp(times.unit, times.tz))}
     return columns | {name: pa.array(keys).take(series) for name, keys in data.labels.items()}
 
 

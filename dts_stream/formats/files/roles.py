@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dts_stream.errors import DtsError
-from dts_stream.formats.files.cells import is_text, plain, quoted, require, spread
+from dts_stream.formats.files.cells import as_floats, is_text, plain, quoted, require, spread
 from dts_stream.formats.files.options import ReadOptions, listed
 from dts_stream.formats.files.step import intervals
 
@@ -22,6 +22,7 @@ _ROW_NUMBER = re.compile(
     r"(column|unnamed)\d+|no|nr|n|id|index|idx|row(id|num|number)?|record|seq|"
 )
 _ANGLE = re.compile(r"(?i)(?<![a-z])wd(?![a-z])|dir(?![a-z])|direction|azimut|heading|bearing")
+_ID = re.compile(r"(?i)[_ ]id$")
 _SAMPLE_SERIES = 50
 
 
@@ -52,7 +53,8 @@ def find_roles(
         keys += _splitting(frame, [n for n in labels if n not in keys], numeric, known, time_ms)
     if value:
         return Roles(keys, tag, [value])
-    return Roles(keys, None, list(channels) or [name for name in numeric if name not in keys])
+    measured = [name for name in numeric if name not in keys and not _ID.search(name)]
+    return Roles(keys, None, list(channels) or measured)
 
 
 def find_angles(channels: Sequence[str], values: np.ndarray) -> Iterator[str]:
@@ -105,7 +107,7 @@ def _narrow(
 def _counts_rows(column: pd.Series) -> bool:
     if not _ROW_NUMBER.fullmatch(plain(str(column.name))):
         return False
-    numbers = pd.to_numeric(column.iloc[:1000], errors="coerce").astype(float)
+    numbers = as_floats(column.iloc[:1000])
     rises = numbers.diff().dropna()
     return bool((numbers % 1 == 0).all() and max((rises > 0).mean(), (rises < 0).mean()) > 0.9)
 
@@ -136,11 +138,14 @@ def _splitting(
     """The column, if any, that untangles interleaved or repeated times into regular series."""
     if not labels:
         return []
-    apart = np.r_[intervals(known, time_ms), 1]
-    repeats, even = np.mean(apart == 0), np.mean(apart == max(np.median(apart), 1)) > 0.99
-    # Where the times are even, a column of whole numbers is a channel and not worth the test.
-    tried = [name for name in labels if not (even and name in numeric)]
-    found = [name for name in tried if _untangles(codes(frame, [name]), known, time_ms)]
+    apart = intervals(known, time_ms)
+    if not apart.any():
+        return []
+    steps = apart[apart > 0] / np.quantile(apart[apart > 0], 0.25, method="lower")
+    repeats, on_grid = np.mean(apart == 0), np.mean(np.abs(steps - steps.round()) < 0.1) > 0.95
+    # Times on one grid are tangled only if they repeat: a weekday, say, splits them evenly too.
+    tried = [] if on_grid and repeats < 0.01 else labels
+    found = [name for name in tried if _untangles(codes(frame, [name]), known, time_ms, on_grid)]
     found = [name for name in found if name not in numeric] or found
     if len(found) > 1 and codes(frame, found).max() > codes(frame, found[:1]).max():
         raise DtsError(f"{quoted(found)} could each tell the series apart; choose with --key")
@@ -153,13 +158,15 @@ def _splitting(
     return found[:1]
 
 
-def _untangles(label: np.ndarray, known: np.ndarray, time_ms: np.ndarray) -> bool:
+def _untangles(label: np.ndarray, known: np.ndarray, time_ms: np.ndarray, on_grid: bool) -> bool:
     rows = label < _SAMPLE_SERIES
     label, known, time_ms = label[rows], known[rows], time_ms[rows]
     within = intervals(known * _SAMPLE_SERIES + label, time_ms)
     if 2 * len(within) < len(label) or not within.any():
         return False
-    step = np.median(within[within > 0])
-    before, after = (np.mean(apart < 0.6 * step) for apart in (intervals(known, time_ms), within))
-    regular = np.mean(np.abs(within - step) < step / 4)
-    return before > 0.01 and after < before / 10 and regular > 0.8
+    step = np.quantile(within[within > 0], 0.25, method="lower")
+    close = 1 if on_grid else 0.6 * step
+    before, after = (np.mean(apart < close) for apart in (intervals(known, time_ms), within))
+    regular = np.mean(np.abs(within - step) < step / 3)
+    # The fewer times are tangled, the more regular the series have to be, to rule out chance.
+    return before > 0.01 and after < before / 10 and regular > (0.3 if before > 0.3 else 0.8)
