@@ -33,7 +33,7 @@ class Reader:
         self._flat = not any("." in name for name in self._names)
         self._column = {name: column for column, name in enumerate(self._names)}
         self._tag, self._value = _getter(source.tag), _getter(source.value)
-        self._quality = [_getter(source.quality.replace("{channel}", n)) for n in self._names]
+        self._quality = [_getter(self._quality_path(channel)) for channel in channels]
 
     def documents(self, payload: object) -> list[Any]:
         if isinstance(payload, Mapping):
@@ -116,9 +116,14 @@ class Reader:
             numeric = type(tag) in (str, int) and _is_number(self._value(document))
             return [str(tag)] if numeric else []
         names = list(_numbers(document["fields"] if self._metrics else document))
-        codes = {self._input.quality.replace("{channel}", name) for name in names}
+        codes = set(map(self._quality_path, names)) if self._input.quality else set()
         codes |= {code.removeprefix("fields.") for code in codes if self._metrics}
         return [name for name in names if name not in self._reserved and name not in codes]
+
+    def _quality_path(self, channel: str) -> str:
+        path = self._input.fields.get(channel, channel)
+        template = self._input.quality.replace("{parent}", path.rpartition(".")[0])
+        return template.replace("{path}", path)
 
     def _json(self, payload: Any) -> Any:
         try:

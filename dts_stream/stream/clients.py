@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import ssl
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from logging.handlers import BufferingHandler
@@ -23,6 +24,8 @@ from dts_stream.config.stream import KafkaConfig, Secret
 from dts_stream.errors import DtsError
 from dts_stream.formats.encode import Message
 
+log = logging.getLogger(__name__)
+
 CONNECT_MS = 10_000
 DELIVERY_MS = 900_000
 TRUNCATED_BYTES = 1024
@@ -37,6 +40,9 @@ def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
         "isolation_level": "read_committed",
         "allow_auto_create_topics": False,
         "fetch_max_bytes": 16 << 20,
+        "metadata_max_age_ms": 30_000,
+        # Every series of a large fleet can fall due between two polls.
+        "max_poll_interval_ms": 1_800_000,
         "session_timeout_ms": int(config.session_timeout_s * 1000),
         "heartbeat_interval_ms": int(config.session_timeout_s * 100),
     }
@@ -44,11 +50,15 @@ def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
 
 
 def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
-    """An idempotent producer that waits for every in-sync replica."""
+    """A producer that keeps order and waits for every in-sync replica."""
     defaults = {
         "metrics_enabled": False,
         "compression_type": None if config.compression == "none" else config.compression,
-        "batch_size": 256 << 10,
+        # An idempotent producer fails for good once the broker refuses one record as too large.
+        "enable_idempotence": False,
+        "max_in_flight_requests_per_connection": 1,
+        "acks": "all",
+        "batch_size": 512 << 10,
         "linger_ms": 20,
         "max_request_size": 128 << 20,
         "delivery_timeout_ms": DELIVERY_MS,
@@ -68,19 +78,22 @@ def position(client: KafkaConsumer, partition: TopicPartition) -> int:
 
 
 def check_topics(
-    config: KafkaConfig, read: Iterable[str] = (), write: Iterable[str] = (), compact: str = ""
+    config: KafkaConfig,
+    read: Iterable[str] = (),
+    write: Iterable[str] = (),
+    compact: str = "",
+    wait: threading.Event | None = None,
 ) -> None:
     """Reach the broker and see that the topics exist, or fail with one line.
 
-    The topics to `write` are created if they are absent, as is the one to `compact`.
+    The topics to `write` are created if they are absent, as is the one to `compact`. Given
+    `wait`, one to `read` is waited for until that is set: a service may start before its input.
     """
     wanted: dict[str, Any] = {topic: {} for topic in write}
     if compact:
         wanted[compact] = {"num_partitions": 1, "configs": {"cleanup.policy": "compact"}}
     with explained(config), closing(KafkaAdminClient(**_options(config))) as admin:
         present = set(admin.list_topics())
-        for topic in set(read) - present:
-            raise DtsError(f"{config.bootstrap_servers} has no topic {topic}, or denies access")
         for topic in wanted.keys() - present:
             try:
                 admin.create_topics({topic: wanted[topic]}, wait_for_metadata=True)
@@ -89,6 +102,13 @@ def check_topics(
             except KafkaError as error:
                 cause = type(error).__name__
                 raise DtsError(f"cannot create the topic {topic} ({cause}); create it") from None
+        for topic in set(read) - present:
+            absent = f"{config.bootstrap_servers} has no topic {topic}, or denies access"
+            if not wait:
+                raise DtsError(absent)
+            log.warning("%s; waiting for it", absent)
+            while not wait.wait(0.5) and topic not in admin.list_topics():
+                pass
 
 
 @contextmanager

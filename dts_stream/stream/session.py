@@ -56,7 +56,7 @@ class Session:
         self._commit_at = math.inf
 
     def rebuild(self, records: list[Record]) -> None:
-        readings = self._decoder.decode(records, _now_ms()).readings
+        readings = self._decoder.decode(records, time.time() * 1000).readings
         readings = self._prepare(records, readings)
         self._dead_letter(records, steps.rebuild(self._windower, readings))
         self._claims.note(readings, self._windower)
@@ -74,10 +74,10 @@ class Session:
         )
 
     def turn(self, records: list[Record]) -> None:
-        now_ms = _now_ms()
-        self._windower.advance(now_ms, self.source.caught_up)
+        # Not the wall clock, a step of which would pass for silence.
+        self._windower.advance(time.monotonic() * 1000, self.source.caught_up)
         if records:
-            readings, refused, _ = steps.decode(self._decoder, records, now_ms)
+            readings, refused, _ = steps.decode(self._decoder, records, time.time() * 1000)
             refused = steps.add(self._windower, self._prepare(records, readings)) | refused
             self._claims.note(readings, self._windower)
             self._dead_letter(records, refused)
@@ -123,7 +123,7 @@ class Session:
             with metrics.stage("publish"):
                 self._publisher.send(self._config.output.topic, messages)
                 self._publisher.wait()
-            metrics.latency((_now_ms() - np.array(ready.due_ms)) / 1000)
+            metrics.latency(time.monotonic() - np.array(ready.due_ms) / 1000)
 
     def _commit_offsets(self, flushed: bool) -> bool:
         offsets = {
@@ -140,7 +140,3 @@ class Session:
             log.info("offsets were not committed this time: %s", type(error).__name__)
             return False
         return True
-
-
-def _now_ms() -> float:
-    return time.time() * 1000

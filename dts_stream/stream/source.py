@@ -84,7 +84,7 @@ class Source:
                 part.records += records
                 part.stamp, part.fetched = part.stamps[-1], records[-1].offset + 1
                 self.careful |= len(self._parts) > 1 and records[0].key is None
-            elif not polled and part.fetched < part.end:
+            elif part.fetched < part.end:
                 # Transaction markers and deleted records move the position without a record.
                 part.fetched = self._consumer.position(key, POLL_MS) or part.fetched
         records = self._release()

@@ -1,5 +1,6 @@
 """The embedded worker: a consume and produce loop around the shared steps."""
 
+import gc
 import logging
 import math
 import threading
@@ -35,16 +36,20 @@ def run_worker(path: str, config: Config, until_end: bool, stop: threading.Event
     export.start(config.metrics, config.kafka.group)
     try:
         written = config.output.topic, config.output.dead_letter_topic
-        clients.check_topics(config.kafka, [config.input.topic], written, state_topic(config))
+        read, wait = [config.input.topic], None if until_end else stop
+        clients.check_topics(config.kafka, read, written, state_topic(config), wait)
         # Only now, so that a wrong setting is reported without waiting for torch.
         from dts_stream.model.imputer import Imputer
 
         model = Imputer.load(path)
         metrics.model(model.info.id, model.device)
+        # A full collection would otherwise walk all of torch's objects in mid-stream.
+        gc.freeze()
         _Worker(model, config, stop).run(until_end)
     except KafkaError as error:
         raise DtsError(f"Kafka at {config.kafka.bootstrap_servers} failed: {error}") from None
     finally:
+        gc.unfreeze()
         export.stop()
 
 
@@ -62,7 +67,7 @@ class _Worker(ConsumerRebalanceListener):
             self._publisher = stack.enter_context(closing(clients.Publisher(kafka, self._overdue)))
             self._ledger = stack.enter_context(closing(Ledger(self._config, self._publisher)))
             self._consumer = clients.consumer(
-                kafka, group_id=kafka.group, fetch_max_wait_ms=2 * POLL_MS
+                kafka, group_id=kafka.group, fetch_max_wait_ms=POLL_MS
             )
             stack.callback(self._consumer.close, timeout_ms=ASK_MS)
             ends = clients.end_offsets(self._consumer, topic) if until_end else None

@@ -33,7 +33,7 @@ class Store(msgspec.Struct, array_like=True, gc=False):
     step: bytes = b""
     readings: bytes = b""
     mark: bytes = b""
-    offset: bytes = b""
+    offset: bytes = b""  # of the last rows only: those that can still get a reading
     values: bytes = b""
     seen: bytes = b""  # (reading, 2) int64: step and digest
 
@@ -47,7 +47,9 @@ class Store(msgspec.Struct, array_like=True, gc=False):
             np.frombuffer(self.step, np.int64),
             np.frombuffer(self.readings, np.int32),
             np.frombuffer(self.mark, np.int64),
-            np.frombuffer(self.offset, np.int32).reshape(-1, channels),
+            np.frombuffer(self.offset.rjust(len(self.values) // 2, b"\0"), np.int32).reshape(
+                -1, channels
+            ),
             np.frombuffer(self.values, np.float64).reshape(-1, channels),
         )
         seen = np.frombuffer(self.seen, np.int64).reshape(-1, 2)
@@ -68,8 +70,9 @@ class Store(msgspec.Struct, array_like=True, gc=False):
 
     @classmethod
     def of(cls, rows: Rows, seen: np.ndarray, first_row: int, first_open_step: int) -> "Store":
-        kept = [*(column[first_row:] for column in rows), seen[seen[:, 0] >= first_open_step]]
-        return cls(*(column.tobytes() for column in kept))
+        kept = Rows(*(column[first_row:] for column in rows))
+        kept = kept._replace(offset=kept.offset[kept.step.searchsorted(first_open_step) :])
+        return cls(*(part.tobytes() for part in (*kept, seen[seen[:, 0] >= first_open_step])))
 
 
 def log_width(channels: int) -> int:

@@ -108,7 +108,7 @@ def test_sentinels_ranges_and_quality_codes_make_counted_gaps():
         message(flow=1, level="2.5", flow_q="bad", level_q=192),
         missing=[65535],
         valid={"level": [0, 100]},
-        quality="{channel}_q",
+        quality="{path}_q",
         good_quality=[192],
     )
     assert [values for *_, values in rows(decoded)] == [[None, None], [None, 2.5]]
@@ -120,6 +120,9 @@ def test_nested_fields_and_a_series_of_several_parts():
     settings = {"series": ["meta.site", "meta.unit"], "time": "meta.at"}
     decoded = decode(nested, fields={"flow": "data.q.v"}, **settings)
     assert rows(decoded) == [("a\\/b/7", MS, [4, 5])]
+    nested["data"]["q"]["ok"] = False
+    settings |= {"quality": "{parent}.ok", "good_quality": [True]}
+    assert rows(decode(nested, fields={"flow": "data.q.v"}, **settings))[0][2] == [None, 5]
 
 
 def test_narrow_rows_alone_or_in_an_array():

@@ -79,6 +79,15 @@ def test_a_run_to_the_end_of_an_empty_topic_ends(topics, until_end):
     assert topics.windows() == []
 
 
+def test_a_worker_may_start_before_its_topic_exists(topics, running, caplog):
+    topics = topics()
+    topics.input += "-later"
+    with running(topics.config()):
+        eventually(lambda: "waiting for it" in caplog.text)
+        topics.send(messages("a", range(50)))
+        eventually(topics.windows)
+
+
 def test_junk_keeps_its_bytes_origin_and_reason(topics, until_end):
     topics, good = topics(), messages("a", range(1, 200))
     late = messages("a", [0])[0]
@@ -237,7 +246,7 @@ def test_replay_cuts_gaps_in_each_copy_and_alters_nothing(topics, tmp_path):
     ("change", "cause"),
     [
         (["--model", "nowhere"], "nowhere"),
-        (["--input-topic", "absent"], "no topic absent"),
+        (["--input-topic", "absent", "--until-end"], "no topic absent"),
         (["--bootstrap-servers", "http://x:1"], "HOST:PORT"),
         (["--window", "0"], "window is 0"),
         (["--output-topic", "a b"], "'a b'"),
