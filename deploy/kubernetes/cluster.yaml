@@ -15,6 +15,10 @@ spec:
     execution.checkpointing.dir: file:///state/checkpoints
     execution.checkpointing.savepoint-dir: file:///state/savepoints
     web.submit.enable: "false"
+    # The operator replaces the image's config, and with it what Java 17 needs.
+    env.java.opts.all: >-
+      --add-opens=java.base/java.lang=ALL-UNNAMED --add-opens=java.base/java.nio=ALL-UNNAMED
+      --add-opens=java.base/java.util=ALL-UNNAMED
   podTemplate:
     metadata:
       labels: {app.kubernetes.io/part-of: dts-stream}
