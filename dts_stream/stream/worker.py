@@ -42,7 +42,7 @@ def run_worker(path: str, config: Config, until_end: bool, stop: threading.Event
         from dts_stream.model.imputer import Imputer
 
         model = Imputer.load(path)
-        metrics.model(model.info.id, model.device)
+        metrics.model(model.info.id, model.device, model.info.channels)
         # A full collection would otherwise walk all of torch's objects in mid-stream.
         gc.freeze()
         _Worker(model, config, stop).run(until_end)
@@ -70,9 +70,10 @@ class _Worker(ConsumerRebalanceListener):
                 kafka, group_id=kafka.group, fetch_max_wait_ms=POLL_MS
             )
             stack.callback(self._consumer.close, timeout_ms=ASK_MS)
-            ends = clients.end_offsets(self._consumer, topic) if until_end else None
+            # This also loads the metadata, without which the group's first assignment is empty.
+            ends = clients.end_offsets(self._consumer, topic)
             self._consumer.subscribe([topic], listener=self)
-            while not self._stop.is_set() and not self._work(ends):
+            while not self._stop.is_set() and not self._work(ends if until_end else None):
                 pass
 
     # The client calls these on its own thread, so they only leave word.
