@@ -88,6 +88,8 @@ class Model:
 
     def generate(self, count: int, seed: int = 0) -> pd.DataFrame:
         """`count` synthetic windows, as the columns `window`, `step` and the channels."""
+        if count < 1:
+            raise DtsError(f"count is {count}, but must be 1 or more")
         windows = self.imputer.generate(count, seed)
         index = pd.MultiIndex.from_product(map(range, windows.shape[:2]), names=["window", "step"])
         values = windows.reshape(len(index), -1)
@@ -129,8 +131,11 @@ def train(
 
     `kinds` declares channels: `{"wind": "angle", "rain": {"min": 0}}`.
     """
+    frames = [history] if isinstance(history, Frame) else list(history)
+    if not frames or not all(isinstance(frame, Frame) for frame in frames):
+        raise DtsError("the history must be a DataFrame, or a list of them")
     reading, datasets = ReadOptions(**options), []
-    for frame in [history] if isinstance(history, Frame) else history:
+    for frame in frames:
         datasets.append(read_frame(pd.DataFrame(frame), reading))
         _tell(datasets[-1])
     declared = {n: {"kind": k} if isinstance(k, str) else k for n, k in (kinds or {}).items()}

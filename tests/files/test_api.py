@@ -99,6 +99,7 @@ def test_paths_differ_in_the_gaps_and_keep_the_measurements(model):
     assert list(flow.index) == list(frame.index[100:116])
     assert list(flow.nunique(axis=1)) == [1] * 4 + [5] * 6 + [1] * 6
     assert flow.iloc[0, 0] == frame["flow"].iloc[100]
+    assert model.paths(frame, "2030-01-01", 4)[CHANNELS].isna().all(axis=None)
 
 
 def test_generate_repeats_for_a_seed(model):

@@ -88,6 +88,17 @@ def test_train_takes_kinds_from_the_config_and_the_command_line(source):
         call("train", source, "--out", model, "--kind", "flwo=angle")
 
 
+@pytest.mark.kafka
+def test_train_reads_its_history_from_a_topic(kafka, new_topic, source):
+    where, model = (
+        ["--bootstrap-servers", kafka, "--input-topic", new_topic()],
+        source.with_name("m"),
+    )
+    call("replay", source, *where)
+    assert "600 steps of 10min" in call("train", *where, "--out", model).stderr
+    assert (read_info(model).channels, read_info(model).step_ms) == (plant.CHANNELS, plant.STEP_MS)
+
+
 def test_fill_without_a_model_trains_first(source):
     call("fill", source, "--out", source.with_name("out.csv"))
     assert set(pd.read_csv(source.with_name("out.csv"))["flow__flag"]) == {"measured", "imputed"}

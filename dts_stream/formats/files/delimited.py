@@ -26,7 +26,7 @@ Row = list[str]
 
 def read_delimited(text: str) -> pd.DataFrame:
     """Every cell as text, under the file's own column names."""
-    if "\0" in text[:200]:
+    if text.count("\0", 0, 200) > 10:
         raise DtsError("it is not text; if it is UTF-16 without a mark, give --encoding utf-16-le")
     data = text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     head = [line.decode() for line in islice(io.BytesIO(data), _HEAD_LINES)]

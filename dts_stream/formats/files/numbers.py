@@ -44,7 +44,7 @@ class NumberReader:
     def is_numeric(self, name: str) -> bool:
         """Whether the column holds numbers, with perhaps a few words such as `Bad` among them."""
         if name not in self._samples:
-            return self._frame[name].dtype.kind in "biuf"
+            return self._frame[name].dtype.kind in "biuf" and self._frame[name].notna().any()
         cells = self._samples[name][0]
         numbers = [cell for cell in cells if _marks(cell)]
         varied = len(set(numbers)) > max(len(set(cells) - set(numbers)), 2)

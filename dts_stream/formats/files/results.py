@@ -15,6 +15,7 @@ from dts_stream.formats.files.dataset import Dataset
 from dts_stream.formats.files.grid import Grid, ranges
 from dts_stream.model.estimate import PART_NAMES, Estimate
 from dts_stream.windows.batch import Layout, Spans
+from dts_stream.windows.gaps import previous_measured
 
 if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
@@ -118,7 +119,7 @@ def forecast_tables(
 def path_tables(
     model: "Imputer", data: Dataset, start: np.ndarray, steps: int, count: int, config: WindowConfig
 ) -> Iterator[pa.Table]:
-    """Joint draws of `steps` steps from each series' `start`."""
+    """Joint draws of `steps` steps from each series' `start`; NaN where a fill is `missing`."""
     if not (1 <= steps <= MAX_STEPS and count >= 1):
         raise DtsError(f"steps must be from 1 to {MAX_STEPS}, and count at least 1")
     layout = replace(Layout.of(config, model.info.context), window=steps)
@@ -126,8 +127,9 @@ def path_tables(
     for chunk in _chunks(len(start), count * layout.span * len(data.channels), None):
         values = data.grid.take(every[chunk], start[chunk] - layout.context, layout.span)
         drawn = model.paths(values, start[chunk], layout.own, count)
-        given = values[:, None, layout.own]
-        drawn = np.where(np.isnan(given), drawn, given)
+        previous = previous_measured(~np.isnan(values))
+        known = (previous >= 0) & (np.arange(layout.span)[:, None] - previous <= config.max_gap)
+        drawn = np.where(known[:, None, layout.own], drawn, np.nan)
         at, path, offset = np.indices(drawn.shape[:3]).reshape(3, -1)
         columns = _label_columns(data, every[chunk][at], start[chunk][at] + offset)
         channels = [_numbers(drawn[..., i].ravel()) for i in range(len(data.channels))]

@@ -16,7 +16,7 @@ def localise(times: pd.Series, source: np.ndarray, timezone: str | None) -> pd.S
             _refuse_repeated_hour(times, source)
         return times
     try:
-        zone = ZoneInfo(timezone)
+        zone = ZoneInfo(str(timezone))
     except (ZoneInfoNotFoundError, ValueError, OSError):
         raise DtsError(
             f"--timezone is {timezone!r}, but must be a name such as Europe/Berlin or UTC"
