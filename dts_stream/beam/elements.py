@@ -41,7 +41,7 @@ class Stamp(msgspec.Struct, frozen=True):
 
     read_ms: float
     caught_up: bool
-    number: int | None = None  # Kafka's batches are numbered, as a shuffle need not keep order
+    number: int | None = None  # where batches have an order, which a shuffle need not keep
     rebuild: list[int] | None = None  # their output went out before, from a windower of this shape
     flush: bool = False
     barrier: Barrier | None = None

@@ -14,7 +14,7 @@ from apache_beam.transforms.window import GlobalWindows, TimestampedValue
 
 from dts_stream.beam.elements import Batch, Output, Stamp
 from dts_stream.beam.inference import Handler
-from dts_stream.beam.windowing import Route, Window
+from dts_stream.beam.windowing import Order, Route, Window
 from dts_stream.beam.worker import now_ms
 from dts_stream.config import Config, load_config
 from dts_stream.errors import DtsError
@@ -63,8 +63,8 @@ class FillGaps(beam.PTransform):
 
     def expand(self, messages: beam.PCollection) -> Any:
         settings = self._model, self._config, self._shards
-        batches = messages
-        if messages.element_type is not Batch:
+        batches, from_kafka = messages, messages.element_type is Batch
+        if not from_kafka:
             batches = (
                 messages
                 | "Global" >> beam.WindowInto(GlobalWindows())
@@ -72,9 +72,11 @@ class FillGaps(beam.PTransform):
                 | "Gather" >> beam.BatchElements(BATCH_RECORDS, BATCH_RECORDS)
                 | "Stamp" >> beam.Map(_as_batch)
             )
+        slices = batches | "Route" >> beam.ParDo(Route(*settings))
+        if messages.is_bounded and not from_kafka:
+            slices = slices | beam.GroupByKey() | "Order" >> beam.ParDo(Order(*settings))
         output = (
-            batches
-            | "Route" >> beam.ParDo(Route(*settings))
+            slices
             | "Window" >> beam.ParDo(Window(*settings, bounded=messages.is_bounded))
             | "Infer" >> RunInference(Handler(self._model, self._config)).with_output_types(Output)
         )

@@ -12,16 +12,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import grpc
 from apache_beam.options.pipeline_options import PipelineOptions, PortableOptions
 from apache_beam.portability import common_urns
-from apache_beam.portability.api import beam_fn_api_pb2_grpc, beam_runner_api_pb2
+from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.portable_runner import JobServiceHandle
 from apache_beam.runners.runner import PipelineResult, PipelineRunner, PipelineState
-from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
-from apache_beam.utils.thread_pool_executor import shared_unbounded_instance
 from google.protobuf.json_format import MessageToJson
 
+from dts_stream.beam.pool import start_pool
 from dts_stream.errors import DtsError
 from dts_stream.jvm import flink
 from dts_stream.jvm.java import Jvm, free_port
@@ -74,14 +72,8 @@ class FlinkRunner(PipelineRunner):
     def default_environment(self, options: PipelineOptions) -> Any:
         portable = options.view_as(PortableOptions)
         if portable.environment_type in (None, "LOOPBACK"):
-            # Beam's own loopback pool would take orders on every network interface.
-            pool = grpc.server(shared_unbounded_instance())
-            beam_fn_api_pb2_grpc.add_BeamFnExternalWorkerPoolServicer_to_server(
-                BeamFnExternalWorkerPoolServicer(), pool
-            )
+            pool, portable.environment_config = start_pool()
             portable.environment_type = "EXTERNAL"
-            portable.environment_config = f"127.0.0.1:{pool.add_insecure_port('127.0.0.1:0')}"
-            pool.start()
             self._resources.callback(pool.stop, 0)
         return super().default_environment(options)
 
@@ -117,6 +109,8 @@ def _settings(values: dict[str, Any], folder: Path) -> dict[str, str]:
             "taskmanager.bind-host": "127.0.0.1",
             "execution.checkpointing.dir": (folder / "checkpoints").as_uri(),
         }
+        if values["savepoint_path"]:  # Beam passes it on only to a cluster
+            settings["execution.state-recovery.path"] = values["savepoint_path"]
     for pair in values["flink_conf"] or ():
         key, equals, value = pair.partition("=")
         if not equals:

@@ -32,7 +32,7 @@ class Handler(ModelHandler[Work, Output, Any]):
 
         serve_metrics(self._config)
         model = Imputer.load(self._model, read_bytes)
-        metrics.model(model.info.id, model.device)
+        metrics.model(model.info.id, model.device, model.info.channels)
         return model
 
     def run_inference(

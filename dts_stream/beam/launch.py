@@ -42,12 +42,13 @@ def run_pipeline(
     fill = FillGaps(model_path, config, own.shards).for_kafka()
     if not (launch.dry_run and "://" in model_path):
         steps.check(config, read_info(model_path, read_bytes))
-    # Dataflow's workers are often the only ones that can reach the broker.
-    if launch.runner != "dataflow":
-        clients.check_topics(config.kafka, [config.input.topic])
-    if launch.workers_here:
-        serve_metrics(config)
     with launch.pipeline() as pipeline:
+        if launch.workers_here:
+            serve_metrics(config)
+        # Dataflow's workers are often the only ones that can reach the broker.
+        if launch.runner != "dataflow":
+            patience = None if until_end else threading.Event()
+            clients.check_topics(config.kafka, [config.input.topic], wait=patience)
         pipeline | ReadFromKafka(config, until_end) | fill | WriteToKafka(config)
 
 
@@ -105,26 +106,27 @@ class Launch:
             pipeline = beam.Pipeline(runners.get(self.runner, f"{self.runner}Runner"), self.options)
         except ValueError as error:
             raise DtsError(str(error)) from None
-        yield pipeline
-        with _interruptible(), _one_line_errors():
-            self._run(pipeline)
-
-    def _run(self, pipeline: beam.Pipeline) -> None:
         result = None
         try:
-            result = pipeline.run()
-            if self.dry_run:
-                print(dataflow.describe(result.job))
-            elif self.runner == "dataflow" and (self._endless or not result.has_job):
-                log.info("the job is handed to Dataflow, where it goes on without this process")
-            else:
-                result.wait_until_finish()
+            with _interruptible(), _one_line_errors():
+                yield pipeline
+                result = pipeline.run()
+                self._follow(result)
         except KeyboardInterrupt:
-            log.info("stopping; the next run goes on from the last commit")
+            log.info("stopping")
+            logging.getLogger("apache_beam").setLevel(logging.CRITICAL)  # of bundles cut short
             if result:
                 result.cancel()
             if not self._endless:
                 raise DtsError("stopped before the end of the input") from None
+
+    def _follow(self, result: Any) -> None:
+        if self.dry_run:
+            print(dataflow.describe(result.job))
+        elif self.runner == "dataflow" and (self._endless or not result.has_job):
+            log.info("the job is handed to Dataflow, where it goes on without this process")
+        else:
+            result.wait_until_finish()
 
 
 def _runner_name(given: str) -> str:
@@ -137,13 +139,14 @@ def _runner_name(given: str) -> str:
 
 def _parse(args: Sequence[str], strict: bool) -> groups.PipelineOptions:
     """Beam would drop a misspelt option with a warning."""
+    args = ["--dry_run=True" if each == "--dry_run" else each for each in args]
     unknown: list[str] = []
     groups.PipelineOptions([]).get_all_options(
         add_extra_args_fn=lambda parser: unknown.extend(parser.parse_known_args(args)[1])
     )
     if unknown and strict:
         raise DtsError(f"neither dts-stream nor this runner has {unknown[0].partition('=')[0]}")
-    return groups.PipelineOptions(list(args))
+    return groups.PipelineOptions(args)
 
 
 def _job_name(group: str) -> str:
@@ -178,7 +181,7 @@ def _one_line_errors() -> Iterator[None]:
             threading.__excepthook__(failure)
 
     threading.excepthook = hook
-    for name in ("common", "worker.data_plane", "worker.sdk_worker"):
+    for name in ("common", "worker.data_plane"):
         logging.getLogger(f"apache_beam.runners.{name}").addFilter(_is_unforeseen)
     try:
         yield

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 import msgspec
-import numpy as np
 
 from dts_stream.beam.elements import Progress, Work
-from dts_stream.beam.slices import Slice, in_time_order
+from dts_stream.beam.slices import Slice
 from dts_stream.formats.decode import Record
 from dts_stream.monitoring import metrics
 from dts_stream.stream import steps
@@ -15,7 +14,6 @@ from dts_stream.windows.windower import Windower
 
 TICK_MS = 5000  # the longest wait for a timer, or for word from the Kafka reader
 MIN_TICK_MS = 50
-BOUNDED_CHUNK = 65_536
 MIN_LOG_BYTES = 65_536
 
 
@@ -71,16 +69,8 @@ class Shard:
         self._advance(now_ms, caught_up)
         yield from self._ready()
 
-    def finish(self, unordered: Sequence[Slice], now_ms: float) -> Iterator[Work]:
-        """The input has ended: take what was held back, oldest reading first, and flush."""
+    def finish(self, now_ms: float) -> Iterator[Work]:
         self._advance(now_ms, False)
-        if unordered:
-            readings, records, refused = in_time_order(unordered, self.windower.rules.channels)
-            for first in range(0, len(readings), BOUNDED_CHUNK):
-                rows = np.arange(first, min(first + BOUNDED_CHUNK, len(readings)))
-                refused = steps.add(self.windower, readings.take(rows)) | refused
-                yield from self._ready()
-            yield from _dead_letters(records, refused)
         yield from self._ready(flush=True)
 
     def next_tick_ms(self, now_ms: float) -> float | None:

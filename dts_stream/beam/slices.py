@@ -1,7 +1,7 @@
 """Cut a batch of decoded records into one slice for each shard of series."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 
 import msgspec
@@ -13,6 +13,7 @@ from dts_stream.windows.readings import Readings
 from dts_stream.windows.track import Tombstone
 
 _INDEX_COLUMNS = ("time_ms", "record", "partition", "mark")
+_CHUNK = 32_768
 
 
 def shard_of(series: str, shards: int) -> int:
@@ -29,7 +30,23 @@ class Slice(msgspec.Struct, array_like=True):
     values: bytes  # (reading, channel) float64
     records: list[Record]
     refused: dict[int, str]
-    tombstones: dict[str, Tombstone | None]
+    tombstones: dict[str, Tombstone | None] = {}
+
+    @classmethod
+    def of(
+        cls, stamp: Stamp, readings: Readings, records: Sequence[Record], refused: dict[int, str]
+    ) -> "Slice":
+        """Keeps only the records that these readings and refusals are of."""
+        kept = np.union1d(readings.record, np.array(list(refused), np.int64))
+        readings = replace(readings, record=kept.searchsorted(readings.record))
+        return cls(
+            stamp,
+            readings.series,
+            np.stack([getattr(readings, name) for name in _INDEX_COLUMNS]).tobytes(),
+            readings.values.tobytes(),
+            [records[index] for index in kept.tolist()],
+            {int(kept.searchsorted(index)): reason for index, reason in refused.items()},
+        )
 
     def readings(self, channels: int) -> Readings:
         index = np.frombuffer(self.index, np.int64).reshape(len(_INDEX_COLUMNS), -1)
@@ -48,29 +65,16 @@ def cut(
     record_home[readings.record] = home
     bad = np.array(list(refused), np.int64)
     for shard in range(shards):
-        own, own_bad = readings.take(np.flatnonzero(home == shard)), bad[record_home[bad] == shard]
-        kept = np.union1d(own.record, own_bad)
-        if not len(kept) and batch.stamp.number is None:
-            continue
-        own = replace(own, record=kept.searchsorted(own.record))
-        yield (
-            shard,
-            Slice(
-                batch.stamp,
-                own.series,
-                np.stack([getattr(own, name) for name in _INDEX_COLUMNS]).tobytes(),
-                own.values.tobytes(),
-                [batch.records[index] for index in kept.tolist()],
-                {int(kept.searchsorted(index)): refused[index] for index in own_bad.tolist()},
-                {key: stone for key, stone in batch.tombstones.items() if homes[key] == shard},
-            ),
-        )
+        own = readings.take(np.flatnonzero(home == shard))
+        own_refused = {index: refused[index] for index in bad[record_home[bad] == shard].tolist()}
+        piece = Slice.of(batch.stamp, own, batch.records, own_refused)
+        piece.tombstones = {k: stone for k, stone in batch.tombstones.items() if homes[k] == shard}
+        if piece.records or batch.stamp.number is not None:
+            yield shard, piece
 
 
-def in_time_order(
-    slices: Sequence[Slice], channels: int
-) -> tuple[Readings, list[Record], dict[int, str]]:
-    """Join slices that came in no particular order: their readings, records and refusals."""
+def in_time_order(slices: Iterable[Slice], channels: int, now_ms: float) -> Iterator[Slice]:
+    """All of a shard's input as a numbered stream, oldest reading first, that ends in a flush."""
     parts, records, refused = [], list[Record](), {}
     for piece in slices:
         readings = piece.readings(channels)
@@ -79,4 +83,8 @@ def in_time_order(
         records += piece.records
     columns = ([getattr(part, column.name) for part in parts] for column in fields(Readings)[1:])
     joined = Readings([key for part in parts for key in part.series], *map(np.concatenate, columns))
-    return joined.take(joined.time_ms.argsort(kind="stable")), records, refused
+    chunks = np.array_split(joined.time_ms.argsort(kind="stable"), len(joined) // _CHUNK + 1)
+    for number, rows in enumerate(chunks):
+        last = number == len(chunks) - 1
+        stamp = Stamp(now_ms, False, number, flush=last)
+        yield Slice.of(stamp, joined.take(rows), records, refused if last else {})

@@ -1,6 +1,6 @@
 """The DoFns before the model: decode and route by series, then hold each shard in Beam state."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
@@ -16,7 +16,7 @@ from apache_beam.utils.timestamp import Timestamp
 
 from dts_stream.beam.elements import Batch, Work, pack, unpack
 from dts_stream.beam.shard import Head, Shard
-from dts_stream.beam.slices import Slice, cut
+from dts_stream.beam.slices import Slice, cut, in_time_order
 from dts_stream.beam.worker import Parking, now_ms, read_bytes, serve_metrics
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
@@ -65,6 +65,16 @@ class Route(_ShardedFn):
             yield shard, pack(piece)
 
 
+class Order(_ShardedFn):
+    """A bounded source comes in any order, which must not make its readings late."""
+
+    def process(self, element: tuple[int, Iterable[bytes]]) -> Iterator[tuple[int, bytes]]:
+        shard, blobs = element
+        slices = (unpack(blob, Slice) for blob in blobs)
+        for piece in in_time_order(slices, len(self._info.channels), now_ms()):
+            yield shard, pack(piece)
+
+
 class Window(_ShardedFn):
     def __init__(self, model: str, config: Config, shards: int, bounded: bool) -> None:
         super().__init__(model, config, shards)
@@ -81,11 +91,8 @@ class Window(_ShardedFn):
     ) -> Iterator[Work]:
         number, blob = element
         piece = unpack(blob, Slice)
-        if piece.stamp.number is None or not self._bounded:  # the Kafka reader marks its own end
+        if not self._bounded:  # a bounded input marks its own end
             end.set(GlobalWindow().max_timestamp())
-        if piece.stamp.number is None and self._bounded:
-            held.add(blob)  # such a source comes in any order, which must not make it late
-            return
         shard = self._open(number, head, log)
         if piece.stamp.number in (None, shard.head.next):
             yield from shard.take(piece)
@@ -106,22 +113,13 @@ class Window(_ShardedFn):
 
     @on_timer(_END)
     def on_end(
-        self,
-        number: Any = beam.DoFn.KeyParam,
-        head: Any = _head,
-        log: Any = _log,
-        held: Any = _held,
-        due: Any = _due,
+        self, number: Any = beam.DoFn.KeyParam, head: Any = _head, log: Any = _log, due: Any = _due
     ) -> Iterator[Work]:
+        """The job is being drained. Some runners fire this early, so the state stays."""
         shard = self._open(number, head, log)
-        unordered = [unpack(blob, Slice) for blob in held.read()] if self._bounded else []
-        yield from shard.finish(unordered, now_ms())
-        # The in-process runner may fire this before the end, so the state has to stay whole.
-        if self._bounded:
-            held.clear()
-        else:
-            due.clear()
-        self._save(shard, head, log, due=None)
+        yield from shard.finish(now_ms())
+        self._save(shard, head, log)
+        due.clear()
 
     def _open(self, number: int, head_state: Any, log: Any) -> Shard:
         blob = head_state.read()
@@ -137,7 +135,7 @@ class Window(_ShardedFn):
         head.turn_ms, head.caught_up = 0, False
         return Shard(number, head, windower)
 
-    def _save(self, shard: Shard, head: Any, log: Any, due: Any) -> None:
+    def _save(self, shard: Shard, head: Any, log: Any, due: Any = None) -> None:
         entry, whole = shard.dump()
         if whole:
             log.clear()

@@ -1,4 +1,4 @@
-"""The Dataflow job is built offline, in a process that can open no socket and start no program."""
+"""The Dataflow job is built offline, in a process that can open no socket and start no gcloud."""
 
 import json
 import subprocess
@@ -26,7 +26,11 @@ def refuse(*what, **_):
     os._exit(99)
 
 BARRED = ("socket.connect", "socket.getaddrinfo", "socket.gethostby", "socket.send", "subprocess.")
-sys.addaudithook(lambda event, args: event.startswith(BARRED) and refuse(event, args))
+def hook(event, args):
+    if event.startswith(BARRED) and args[0] != "/sbin/ldconfig":  # how ctypes finds a library
+        refuse(event, args)
+
+sys.addaudithook(hook)
 import grpc
 grpc.secure_channel = grpc.insecure_channel = refuse
 del sys.argv[0]
@@ -85,6 +89,6 @@ def test_the_template_builds_a_streaming_gpu_job_offline(tmp_path):
     ],
 )
 def test_what_beam_would_look_up_online_is_refused(options, complaint):
-    given = [*options, "--dry_run", "--sdk_container_image=registry.invalid/dts-stream:1"]
+    given = [*options, "--dry_run=True", "--sdk_container_image=registry.invalid/dts-stream:1"]
     with pytest.raises(DtsError, match=complaint):
         dataflow.prepare(PipelineOptions(given))

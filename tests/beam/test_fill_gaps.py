@@ -12,6 +12,7 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.io.localfilesystem import LocalFileSystem
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.testing.test_stream import TestStream as Stream
+from apache_beam.testing.util import assert_that, equal_to
 
 from dts_stream import DtsError, FillGaps, Model, load_config, plant
 from dts_stream.beam.elements import Batch, Stamp
@@ -47,7 +48,10 @@ def fill(model_dir, tmp_path):
 
 
 @pytest.mark.parametrize("runner", [None, "FnApiRunner"])
-def test_a_bounded_source_in_any_order_is_flushed_and_equals_fill(fill, model_dir, runner):
+def test_a_bounded_source_in_any_order_is_flushed_and_equals_fill(
+    fill, model_dir, runner, monkeypatch
+):
+    monkeypatch.setattr("dts_stream.beam.slices._CHUNK", 100)
     windows, dead = fill(beam.Create(random.Random(0).sample(SENT, len(SENT))), runner)
     assert measurements(windows) == given(SENT) and not dead
     frame = pd.DataFrame(SENT).assign(time=lambda f: pd.to_datetime(f.time, unit="ms", utc=True))
@@ -56,6 +60,12 @@ def test_a_bounded_source_in_any_order_is_flushed_and_equals_fill(fill, model_di
     for name in plant.CHANNELS:
         assert list(table[f"{name}__flag"]) == list(expected[f"{name}__flag"])
         np.testing.assert_allclose(table[name], expected[name], atol=1e-3)
+
+
+def test_the_default_runner_can_group_the_windows(model_dir):
+    with beam.Pipeline() as pipeline:
+        windows = pipeline | beam.Create(messages("a", range(64))) | FillGaps(model_dir)
+        assert_that(windows | beam.combiners.Count.Globally(), equal_to([2]))
 
 
 def test_a_message_may_be_a_dict_a_row_json_or_a_pair(fill):

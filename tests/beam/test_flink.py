@@ -35,16 +35,11 @@ from tests.stream.checks import (
 pytestmark = pytest.mark.flink
 
 SERIES = [f"pump-{n}" for n in range(12)]
-# Beam's worker pool as a cluster runs it, but with threads, and on loopback only.
+# Workers in a process apart from the command, as on a cluster.
 WORKER = """
-import sys, grpc
-from apache_beam.portability.api import beam_fn_api_pb2_grpc as api
-from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer as Pool
-from apache_beam.utils.thread_pool_executor import shared_unbounded_instance
-server = grpc.server(shared_unbounded_instance())
-api.add_BeamFnExternalWorkerPoolServicer_to_server(Pool(), server)
-server.add_insecure_port(sys.argv[1])
-server.start()
+import sys
+from dts_stream.beam.pool import start_pool
+server, _ = start_pool(int(sys.argv[1]))
 print(flush=True)
 server.wait_for_termination()
 """
@@ -150,7 +145,7 @@ def test_a_timer_flushes_a_silent_series_and_its_expiry_outlasts_the_run(
 
     run.until(lambda: (commit := committed(topics)) and commit.offset == len(sent))
     assert run.end(signal.SIGTERM) == 0
-    assert "Traceback" not in run.log.read_text()
+    assert run.log.read_text() == "INFO stopping\n"
 
     back = messages("quiet", [100, 101], QUICK_STEP_MS)
     topics.send(back)
@@ -162,7 +157,7 @@ def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
     start, stack, model_dir, topics, until_end, tmp_path
 ):
     parts = iter([gappy(SERIES, range(first, first + 90)) for first in range(0, 540, 90)])
-    whole, topics, pool = topics(), topics(), f"127.0.0.1:{free_port()}"
+    whole, topics, pool = topics(), topics(), str(free_port())
 
     def send():
         part = next(parts)
@@ -177,7 +172,7 @@ def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
         return process
 
     worker = new_worker()
-    external = "--environment_type=EXTERNAL", f"--environment_config={pool}"
+    external = "--environment_type=EXTERNAL", f"--environment_config=127.0.0.1:{pool}"
     send()
     run = start(model_dir, topics, *external)
     run.until(lambda: has_committed_all(topics))

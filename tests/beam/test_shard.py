@@ -98,7 +98,7 @@ def test_the_log_stays_in_proportion_to_the_state_and_restores_it():
     for entry in log:
         restored.windower.load(entry)
     assert sum(map(len, log)) < 4 * len(shard.windower.dump())
-    assert sent_by(restored.finish([], NOW_MS)) == sent_by(shard.finish([], NOW_MS)) != []
+    assert sent_by(restored.finish(NOW_MS)) == sent_by(shard.finish(NOW_MS)) != []
 
 
 def test_state_of_another_version_is_refused():
