@@ -169,4 +169,4 @@ def _untangles(label: np.ndarray, known: np.ndarray, time_ms: np.ndarray, on_gri
     before, after = (np.mean(apart < close) for apart in (intervals(known, time_ms), within))
     regular = np.mean(np.abs(within - step) < step / 3)
     # The fewer times are tangled, the more regular the series have to be, to rule out chance.
-    return before > 0.01 and after < before / 10 and regular > (0.3 if before > 0.3 else 0.8)
+    return bool(before > max(0.01, 10 * after) and regular > (0.3 if before > 0.3 else 0.8))
