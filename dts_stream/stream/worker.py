@@ -70,10 +70,11 @@ class _Worker(ConsumerRebalanceListener):
                 kafka, group_id=kafka.group, fetch_max_wait_ms=POLL_MS
             )
             stack.callback(self._consumer.close, timeout_ms=ASK_MS)
-            # This also loads the metadata, without which the group's first assignment is empty.
-            ends = clients.end_offsets(self._consumer, topic)
             self._consumer.subscribe([topic], listener=self)
-            while not self._stop.is_set() and not self._work(ends if until_end else None):
+            # Joining before the topic's metadata is in would cost a second rebalance.
+            self._consumer.topics()
+            ends = clients.end_offsets(self._consumer, topic) if until_end else None
+            while not self._stop.is_set() and not self._work(ends):
                 pass
 
     # The client calls these on its own thread, so they only leave word.
