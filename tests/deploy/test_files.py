@@ -15,6 +15,8 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
+from dts_stream.beam.launch import Launch
+from dts_stream.cli.main import cli
 from dts_stream.config import load_config
 from tests.monitoring.support import DEPLOY, tool
 
@@ -85,6 +87,19 @@ def test_the_pods_are_not_root_and_cannot_write_the_model(pods):
     assert workers["resources"]["limits"]["nvidia.com/gpu"] == 1
     read_only = {"name": "models", "mountPath": "/models", "readOnly": True}
     assert all(read_only in each["volumeMounts"] for each in (workers, job["containers"][0]))
+
+
+def test_the_deployed_command_lines_name_real_options(pods):
+    def parse(name, *arguments):
+        command = cli.get_command(None, name)
+        context = command.context_class(command, **command.context_settings)
+        return command.make_parser(context).parse_args(list(arguments))[0]
+
+    services = compose(SETTINGS)
+    assert parse(*services["replayer"]["command"])["copies"]
+    for arguments in (services["job"]["command"], pods[2]["spec"]["containers"][0]["args"]):
+        given = parse(*arguments)
+        assert not Launch(given["runner"], given["beam_options"], endless=True).workers_here
 
 
 def test_prometheus_looks_where_the_workers_listen(pods):

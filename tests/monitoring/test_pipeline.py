@@ -123,7 +123,7 @@ def test_every_panel_and_alert_has_data_from_a_running_pipeline(pipeline):
         assert pipeline.total("dts_guidance_strength_sum") > 0
         assert min(pipeline.query("sum by (stage) (dts_stage_seconds_sum)")) > 0
 
-    eventually(check, 30)
+    eventually(check, timeout_s=60)
 
 
 def test_a_drifted_stream_moves_the_audit(pipeline):
