@@ -117,7 +117,7 @@ def stage(name: Stage) -> AbstractContextManager[object]:
     return _run.stage.labels(name).time()
 
 
-def model(model_id: str, device: str, channels: Iterable[str] = ()) -> None:
+def model(model_id: str, device: str, channels: Iterable[str]) -> None:
     """Name the model, and start its channels' audit counters at zero."""
     _run.model.labels(model_id, device).set(1)
     for channel in channels:
