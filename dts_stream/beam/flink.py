@@ -161,6 +161,8 @@ def root_cause(trace: str) -> str:
 
 
 class FlinkJob(PipelineResult):
+    _state: str
+
     def __init__(self, jvm: Jvm, url: str, name: str, resources: ExitStack) -> None:
         super().__init__(PipelineState.RUNNING)
         self._jvm, self._url, self._name, self._resources = jvm, url, name, resources

@@ -1,7 +1,6 @@
 """`WriteToKafka`: publish the output, and then commit the offsets that it covers."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
@@ -99,7 +98,7 @@ class _CommitFn(_ClientFn):
         answers = [unpack(blob, Progress) for blob in state.read()]
         last = unpack(element[1], Progress)
         number = last.barrier.number
-        if Counter(answer.barrier.number for answer in answers)[number] < last.shards:
+        if sum(answer.barrier.number == number for answer in answers) < last.shards:
             return
         answers.sort(key=lambda answer: answer.barrier.number)
         covered = [answer for answer in answers if answer.barrier.number <= number]
@@ -110,7 +109,7 @@ class _CommitFn(_ClientFn):
             cause = f"the group {self._config.kafka.group} took no commit ({type(error).__name__})"
             if last.barrier.flushed:
                 raise DtsError(f"the output is complete, but {cause}") from None
-            log.warning("%s; is another program using it?", cause)
+            log.warning("%s: the broker is away, or an embedded worker has the group", cause)
             kept += [answer for answer in covered if answer.expired]
         state.clear()
         for answer in kept:

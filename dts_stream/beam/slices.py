@@ -75,7 +75,7 @@ def cut(
 
 def in_time_order(slices: Iterable[Slice], channels: int, now_ms: float) -> Iterator[Slice]:
     """All of a shard's input as a numbered stream, oldest reading first, that ends in a flush."""
-    parts, records, refused = [], list[Record](), {}
+    parts, records, refused = [], list[Record](), dict[int, str]()
     for piece in slices:
         readings = piece.readings(channels)
         parts.append(replace(readings, record=readings.record + len(records)))

@@ -12,7 +12,7 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from dts_stream import DtsError, FillGaps
 from dts_stream.beam.kafka_read import ReadFromKafka
 from dts_stream.beam.kafka_write import WriteToKafka
-from dts_stream.beam.launch import Launch, run_pipeline
+from dts_stream.beam.launch import run_pipeline
 from dts_stream.beam.worker import Parking
 from dts_stream.jvm.java import free_port
 from dts_stream.monitoring import export
@@ -107,7 +107,7 @@ def test_a_reader_that_moves_between_workers_reads_each_record_once(topics, beam
     topics, sent = topics(2), gappy(SERIES, range(100))
     topics.send([*sent, b"junk"])
     monkeypatch.setattr("dts_stream.stream.source.BATCH_RECORDS", 150)
-    monkeypatch.setattr("dts_stream.beam.kafka_read.GATHER_S", 0)
+    monkeypatch.setattr("dts_stream.beam.reader.GATHER_S", 0)
     monkeypatch.setattr(Parking, "take", lambda *_: None)
     port = free_port()
     beam_run(topics.config(metrics={"port": port}))
@@ -133,7 +133,7 @@ def test_an_empty_topic_ends_at_once(topics, beam_run):
 def test_windows_can_be_changed_on_their_way_to_kafka(topics, model_dir):
     topics = topics()
     topics.send(gappy(SERIES, range(40)))
-    with Launch("direct", endless=False).pipeline() as pipeline:
+    with beam.Pipeline() as pipeline:
         windows = pipeline | ReadFromKafka(topics.config(), until_end=True) | FillGaps(model_dir)
         windows | beam.Filter(lambda w: w["series"] == "pump-1") | WriteToKafka(topics.config())
     assert {name.split("/")[0] for name in revisions(topics.windows())} == {"pump-1"}
