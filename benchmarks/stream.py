@@ -104,10 +104,11 @@ def bare_client(_: str, config: Config, work: Backlog) -> Callable[[], object]:
 
 def quix_saits(model: str, config: Config, work: Backlog) -> Callable[[], object]:
     """Tumbling windows of 48 steps, which SAITS fills in batches, at its most efficient."""
-    from benchmarks.peers import saits
     from quixstreams import Application
     from quixstreams.sinks import BatchingSink
     from quixstreams.utils.json import dumps
+
+    from benchmarks.peers import saits
 
     info = read_info(model)
     impute, left = saits(len(info.channels)), work.messages
@@ -212,8 +213,11 @@ def _output(config: Config) -> list[Any]:
         return records
 
 
-def headline(bench: Rig, steps: int = 6 * SAITS_WINDOW + 1, peer: bool = True) -> dict[str, Any]:
-    """1,000 series: messages per CPU-second beside the peers, and the latency at half load."""
+def headline(bench: Rig, steps: int = 384, peer: bool = True) -> dict[str, Any]:
+    """1,000 series: messages per CPU-second beside the peers, and the latency at half load.
+
+    Quix has no flush and so leaves each series' last window unfilled, which favours it a little.
+    """
     work = backlog(bench, 1000, steps)
     ours = speed(bench, embedded, work)
     figures: dict[str, Any] = {"embedded": ours.per_cpu_second}

@@ -3,12 +3,15 @@
 import logging
 import signal
 import threading
+import time
 from pathlib import Path
 
 import click
 
 from dts_stream.cli.options import FILE
 from dts_stream.config import Config, load_config
+
+KAFKA_LOG_S = 10.0
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -63,6 +66,8 @@ def command(
     if not config.kafka.bootstrap_servers:
         raise click.UsageError("Missing option '--bootstrap-servers'.")
     logging.getLogger("dts_stream").setLevel(logging.INFO)
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(_KafkaThrottle())
     if runner and runner != "embedded":
         from dts_stream.beam.launch import run_pipeline
 
@@ -72,6 +77,20 @@ def command(
         raise click.UsageError(f"No such option: {name}. Beam options need --runner.")
     else:
         _run_embedded(model, config, until_end)
+
+
+class _KafkaThrottle(logging.Filter):
+    """While a broker is away, the client logs every attempt to reach it, some with tracebacks."""
+
+    _next_at = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not record.name.startswith("kafka.") or record.levelno < logging.WARNING:
+            return True
+        if time.monotonic() < self._next_at:
+            return False
+        self._next_at, record.exc_info = time.monotonic() + KAFKA_LOG_S, None
+        return True
 
 
 def _run_embedded(path: str, config: Config, until_end: bool) -> None:

@@ -13,6 +13,7 @@ from dts_stream.model.estimate import PART_NAMES, Estimate
 from dts_stream.windows.readings import Ready
 
 SCHEMA = 1
+ROW_FIELDS = frozenset(("schema", "id", "revision", "series", "time", "model", "fallback"))
 
 _FLAGS = np.array(FLAG_NAMES, object)
 _encode = msgspec.json.Encoder().encode  # writes NaN as null
@@ -35,11 +36,7 @@ class Encoder(NamedTuple):
         ahead = _columns(forecast.estimate) if forecast else {}
         for row, series in enumerate(ready.series):
             start = self._time(ready.spans.start[row])
-            message = {
-                "schema": SCHEMA,
-                "id": f"{series}/{start}",
-                "revision": ready.revision[row],
-                "series": series,
+            message = _identity(series, start, ready.revision[row]) | {
                 "start": start,
                 "step_ms": self.step_ms,
                 "model": self.model,
@@ -72,11 +69,7 @@ class Encoder(NamedTuple):
             by_name = [values for channel in zip(*cells, strict=True) for values in channel]
             for step, values in enumerate(zip(*by_name, strict=True), ready.spans.start[row]):
                 time = self._time(step)
-                message = {
-                    "schema": SCHEMA,
-                    "id": f"{series}/{time}",
-                    "revision": ready.revision[row],
-                    "series": series,
+                message = _identity(series, time, ready.revision[row]) | {
                     "time": time,
                     "model": self.model,
                     "fallback": filled.fallback[row],
@@ -95,7 +88,8 @@ class Encoder(NamedTuple):
         }
 
 
-ROW_FIELDS = frozenset(("schema", "id", "revision", "series", "time", "model", "fallback"))
+def _identity(series: str, time: str, revision: int) -> dict[str, Any]:
+    return {"schema": SCHEMA, "id": f"{series}/{time}", "revision": revision, "series": series}
 
 
 def _columns(estimate: Estimate, flags: np.ndarray | None = None) -> dict[str, np.ndarray]:

@@ -49,6 +49,14 @@ def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
     return KafkaConsumer(**_options(config) | defaults | options)
 
 
+class _Producer(KafkaProducer):
+    def flush(self, timeout: float | None = None) -> None:
+        """The futures say what was delivered. The client's own flush also raises when it splits a
+        batch, and by raising at a timeout it keeps `close` from closing."""
+        with suppress(KafkaError):
+            super().flush(timeout)
+
+
 def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
     """A producer that keeps order and waits for every in-sync replica."""
     defaults = {
@@ -63,7 +71,7 @@ def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
         "max_request_size": 128 << 20,
         "delivery_timeout_ms": DELIVERY_MS,
     }
-    return KafkaProducer(**_options(config) | defaults | options)
+    return _Producer(**_options(config) | defaults | options)
 
 
 def end_offsets(client: KafkaConsumer, topic: str) -> dict[TopicPartition, int]:
@@ -123,10 +131,12 @@ def explained(config: KafkaConfig) -> Iterator[None]:
     except KafkaError as error:
         lines = (record.getMessage() for record in heard.buffer)
         causes = (re.search(r" failed: (.*) \(backoff", line) for line in lines)
-        cause = next((found[1] for found in causes if found), error)
+        # A broker hangs up on a wrong password, and only some attempts hear its reason first.
+        cause = max((found[1] for found in causes if found), key=len, default=error)
+        login = "the username and password, " if config.username else ""
         raise DtsError(
             f"cannot use Kafka at {config.bootstrap_servers} over {config.security_protocol}: "
-            f"{cause}; check the address and the [kafka] settings"
+            f"{cause}; check {login}the address and the [kafka] settings"
         ) from None
     finally:
         logger.removeHandler(heard)
@@ -151,9 +161,7 @@ class Publisher:
     def wait(self) -> None:
         """Return once everything sent is acknowledged, or raise."""
         while self._pending:
-            # Flush also raises when the client splits a batch. The futures have the last word.
-            with suppress(KafkaError):
-                self._producer.flush(1)
+            self._producer.flush(1)
             pending, self._pending = self._pending, []
             for topic, message, future in pending:
                 if not future.is_done:
@@ -164,8 +172,7 @@ class Publisher:
                 raise DtsError("stopped before Kafka took the output; a restart sends it again")
 
     def close(self) -> None:
-        with suppress(KafkaError):
-            self._producer.close(0 if self._pending else 5)
+        self._producer.close(0 if self._pending else 5)
 
     def _failed(self, topic: str, message: Message, error: Exception) -> None:
         key, value, headers = message

@@ -6,7 +6,7 @@ so an early or a repeated timer does no harm.
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
@@ -189,9 +189,9 @@ class Windower:
             tracks[key] = track
         scan_ms = None if math.isinf(self._scan_ms) else self._scan_ms
         clock = self._now_ms, self._clock_ms, self._caught_up, scan_ms
-        tombstones = self.expired if changes else {**self._tombstones}
+        tombstones: Mapping[str, Tombstone | None] = self.expired if changes else self._tombstones
         self.forget_changes()
-        saved = _Saved(self.shape, clock, self._closing, self._revising, tracks, tombstones)
+        saved = _Saved(self.shape, clock, self._closing, self._revising, tracks, dict(tombstones))
         return bytes([STATE_VERSION]) + msgspec.msgpack.encode(saved)
 
     def load(self, dump: bytes) -> None:

@@ -79,7 +79,7 @@ def test_tls_with_sasl_works_refuses_strangers_and_keeps_the_password_out_of_sig
     assert measurements(topics.windows()) == given(sent)
 
     for change, cause in (
-        ({"password": {"env": "WRONG_PASSWORD"}}, "Authentication"),
+        ({"password": {"env": "WRONG_PASSWORD"}}, "username and password"),
         ({"ca_file": certificate(tmp_path, "stranger")[0]}, "certificate verify failed"),
     ):
         with pytest.raises(DtsError, match=cause):
