@@ -1,8 +1,8 @@
 """Kafka to Kafka on a local Flink, beside the embedded worker: `python -m benchmarks.flink`.
 
 Both run as `dts-stream run` with default settings, Flink's checkpoints included, on one torch
-thread. After a warm-up, each is sent the same messages as fast as they can be produced. The CPU time
-is that of the command and its JVM, until the last message is committed as dealt with.
+thread. After a warm-up, each is sent the same messages as fast as they can be produced. The CPU
+time is that of the command and its JVM, until the last message is committed as dealt with.
 """
 
 import argparse

@@ -157,7 +157,7 @@ def root_cause(trace: str) -> str:
     heads = [line for line in python.splitlines() if line and not line[0].isspace()] or [trace]
     causes = [line.removeprefix("Caused by: ") for line in heads if line.startswith("Caused by: ")]
     cause = heads[0] if quoted or not causes else causes[-1]
-    return cause.rpartition("DtsError: ")[2][:400]
+    return cause.rpartition("DtsError: ")[2].partition(" [while running")[0][:400]
 
 
 class FlinkJob(PipelineResult):
@@ -195,9 +195,18 @@ class FlinkJob(PipelineResult):
     def _report_failures(self) -> None:
         """Flink restarts a failed job by itself, and would do so for ever without a word."""
         with suppress(OSError):
-            if job := _live_job(self._url, self._name):
-                history = _rest(f"{self._url}/jobs/{job}/exceptions?maxExceptions=1")
-                for entry in history["exceptionHistory"]["entries"]:
-                    if entry["timestamp"] > self._reported_ms:
-                        self._reported_ms = entry["timestamp"]
-                        log.error("Flink restarts the job: %s", root_cause(entry["stacktrace"]))
+            if not (job := _live_job(self._url, self._name)):
+                return
+            url = f"{self._url}/jobs/{job}"
+            for entry in _rest(f"{url}/exceptions?maxExceptions=1")["exceptionHistory"]["entries"]:
+                if entry["timestamp"] <= self._reported_ms:
+                    continue
+                self._reported_ms, cause = entry["timestamp"], root_cause(entry["stacktrace"])
+                # No restart mends a savepoint that does not fit, or a set-up that never worked.
+                if "DtsError: " in entry["stacktrace"] and (
+                    cause.startswith("the saved state")
+                    or not _rest(f"{url}/checkpoints")["counts"]["completed"]
+                ):
+                    self.cancel()
+                    raise DtsError(cause)
+                log.error("Flink restarts the job: %s", cause)

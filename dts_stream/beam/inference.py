@@ -1,5 +1,7 @@
 """The model, as `RunInference` calls it."""
 
+import functools
+import gc
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +35,7 @@ class Handler(ModelHandler[Work, Output, Any]):
         serve_metrics(self._config)
         model = Imputer.load(self._model, read_bytes)
         metrics.model(model.info.id, model.device, model.info.channels)
+        _freeze_heap()
         return model
 
     def run_inference(
@@ -50,6 +53,12 @@ class Handler(ModelHandler[Work, Output, Any]):
 
     def get_num_bytes(self, batch: Sequence[Work]) -> int:
         return sum(work.ready.spans.values.nbytes for work in batch if work.ready)
+
+
+@functools.cache
+def _freeze_heap() -> None:
+    """Every few batches of records, the collector would walk all of torch's and Beam's objects."""
+    gc.freeze()
 
 
 def _weight(work: Work) -> int:

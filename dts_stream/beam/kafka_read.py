@@ -16,7 +16,6 @@ from dts_stream.beam.reader import Cursor, Reader
 from dts_stream.beam.worker import Parking, serve_metrics
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
-from dts_stream.stream.source import BATCH_RECORDS
 
 BUNDLE_BATCHES = 4  # a runner holds a bundle's output until the bundle ends
 IDLE_S = 0.05
@@ -130,7 +129,7 @@ class _ReadFn(_ReadAllFn):
                     yield TimestampedValue(batch, batch.stamp.read_ms / 1000)
                 if cursor.done:
                     return
-                if not batch or len(batch.records) < BATCH_RECORDS:
+                if not (batch and reader.lag):
                     break
             cursor.token, parked = _readers.park(reader), True
             if tracker.try_claim(pack(cursor)):

@@ -15,6 +15,7 @@ from typing import Any
 import apache_beam as beam
 import grpc
 from apache_beam.options import pipeline_options as groups
+from kafka.errors import KafkaError
 
 from dts_stream.beam import dataflow, flink
 from dts_stream.beam.fill_gaps import SHARDS, FillGaps
@@ -72,17 +73,13 @@ class Launch:
         cloud = options.view_as(groups.GoogleCloudOptions)
         cloud.job_name = cloud.job_name or _job_name(name)
         options.view_as(groups.SetupOptions).save_main_session = False
-        options.view_as(groups.DebugOptions).add_experiment(
-            "disable_logging_submission_environment"
-        )
+        debug = options.view_as(groups.DebugOptions)
+        debug.add_experiment("disable_logging_submission_environment")  # which runs pip freeze
         self.dry_run = options.view_as(groups.TestOptions).dry_run
         if self.dry_run and self.runner != "dataflow":
             raise DtsError("--dry_run builds a Dataflow job; it needs --runner dataflow")
-        if endless or self.runner == "flink":
-            options.view_as(groups.StandardOptions).streaming = True
-        if self.runner == "direct":
-            options.view_as(groups.StandardOptions).streaming = False
-        elif self.runner == "dataflow":
+        options.view_as(groups.StandardOptions).streaming = endless or self.runner == "flink"
+        if self.runner == "dataflow":
             dataflow.prepare(options)
         elif self.runner == "prism":
             prism = options.view_as(groups.PrismRunnerOptions)
@@ -169,7 +166,7 @@ def _interruptible() -> Iterator[None]:
 
 
 def _is_unforeseen(record: logging.LogRecord) -> bool:
-    return not isinstance(sys.exception(), DtsError | grpc.RpcError)
+    return not isinstance(sys.exception(), DtsError | KafkaError | grpc.RpcError)
 
 
 @contextmanager
@@ -181,6 +178,8 @@ def _one_line_errors() -> Iterator[None]:
             threading.__excepthook__(failure)
 
     threading.excepthook = hook
+    # It warns whenever another of the worker's threads keeps it waiting for 0.1 s.
+    logging.getLogger("kafka.net.selector").setLevel(logging.ERROR)
     for name in ("common", "worker.data_plane"):
         logging.getLogger(f"apache_beam.runners.{name}").addFilter(_is_unforeseen)
     try:
@@ -189,3 +188,5 @@ def _one_line_errors() -> Iterator[None]:
         if ours := re.findall(r"DtsError: (.*)", f"{type(error).__name__}: {error}"):
             raise DtsError(ours[-1].partition(" [while running")[0]) from None
         raise
+    except KafkaError as error:
+        raise DtsError(f"Kafka failed: {error}") from None

@@ -77,6 +77,10 @@ class Reader:
         self._consumer.assign(list(starts))
         self._source = Source(self._consumer, starts)
 
+    @property
+    def lag(self) -> int:
+        return self._source.lag
+
     def read(self) -> Batch | None:
         """The next batch, which moves the cursor; None if there is nothing to say."""
         cursor, source = self.cursor, self._source
@@ -102,12 +106,8 @@ class Reader:
             records += map(Record._make, map(_FIELDS, more))
             # A new consumer's first records take a while, and it may not get a second bundle.
             waited = time.monotonic() - began > (GATHER_S if records else ASK_MS / 1000)
-            if (
-                waited
-                or len(records) >= BATCH_RECORDS
-                or source.finished
-                or not (more or source.lag)
-            ):
+            drained = source.finished or not (more or source.lag)
+            if waited or drained or len(records) >= BATCH_RECORDS:
                 return records
 
     def _rebuilding(self, records: list[Record]) -> Batch:

@@ -37,6 +37,22 @@ _due, _end = map(beam.DoFn.TimerParam, (_DUE, _END))
 _shards: Parking[Shard] = Parking()
 
 
+class _BatchCoder(beam.coders.Coder):
+    """Beam weighs elements by encoding them, which for a batch costs as much as decoding it."""
+
+    def encode(self, batch: Batch) -> bytes:
+        return pack(batch)
+
+    def decode(self, blob: bytes) -> Batch:
+        return unpack(blob, Batch)
+
+    def estimate_size(self, batch: Batch) -> int:
+        return sum(len(record.value or b"") for record in batch.records)
+
+
+beam.coders.registry.register_coder(Batch, _BatchCoder)
+
+
 class _ShardedFn(beam.DoFn):
     def __init__(self, model: str, config: Config, shards: int) -> None:
         self._model, self._config, self._shards = model, config, shards

@@ -1,6 +1,7 @@
 """`dts-stream run --runner flink` on a real Flink and a real broker."""
 
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -203,6 +204,15 @@ def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
     until_end(whole.config())
     assert_same(topics.windows(), whole.windows())
     assert not topics.dead_letters()
+
+
+def test_a_job_that_cannot_work_ends_with_one_line(start, model_dir, topics, tmp_path):
+    damaged = shutil.copytree(model_dir, tmp_path / "model")
+    (damaged / "weights.safetensors").write_bytes(b"")
+    run = start(damaged, topics(), "--checkpointing_interval=60000")
+    assert run.process.wait(300) == 1
+    (line,) = run.log.read_text().splitlines()
+    assert line.startswith("error: ") and "damaged" in line
 
 
 def test_a_cluster_that_does_not_answer_gives_one_line(model_dir, topics):

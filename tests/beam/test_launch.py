@@ -83,6 +83,14 @@ def test_the_demo_takes_a_file_with_awkward_names_and_dates(tmp_path):
     assert all(repr(name) in result.stdout.rpartition("Mean absolute")[2] for name in frame)
 
 
+def test_the_manuals_example_runs(model_dir, tmp_path, monkeypatch, capsys):
+    manual = (PIPELINES.parent / "docs" / "beam.md").read_text()
+    (tmp_path / "model").symlink_to(model_dir)
+    monkeypatch.chdir(tmp_path)
+    exec(manual.split("```python")[1].split("```")[0], {})
+    assert "'measured', 'imputed', 'measured'" in capsys.readouterr().out
+
+
 def test_the_example_with_a_source_of_ones_own(program, model_dir, tmp_path, capsys):
     lines = [json.dumps(message) for message in gappy(["a"], range(64))]
     (tmp_path / "in.jsonl").write_text("\n".join([*lines, "junk"]))
