@@ -1,5 +1,6 @@
 """The model, as `RunInference` calls it."""
 
+import atexit
 import functools
 import gc
 from collections.abc import Iterable, Sequence
@@ -59,6 +60,7 @@ class Handler(ModelHandler[Work, Output, Any]):
 def _freeze_heap() -> None:
     """Every few batches of records, the collector would walk all of torch's and Beam's objects."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # or C extensions report their frozen objects as leaks
 
 
 def _weight(work: Work) -> int:

@@ -20,7 +20,7 @@ from dts_stream.formats.encode import Message
 from dts_stream.monitoring import metrics
 from dts_stream.stream import clients
 from dts_stream.stream.commits import Commit
-from dts_stream.stream.ledger import Ledger
+from dts_stream.stream.ledger import Ledger, state_topic
 from dts_stream.stream.source import ASK_MS
 
 log = logging.getLogger(__name__)
@@ -88,6 +88,7 @@ class _CommitFn(_ClientFn):
     """Commits a barrier once every shard has answered it, in the embedded worker's format."""
 
     def setup(self) -> None:
+        clients.check_topics(self._config.kafka, compact=state_topic(self._config))
         super().setup()
         self._consumer = clients.consumer(self._config.kafka, group_id=self._config.kafka.group)
         self._clients.callback(self._consumer.close, timeout_ms=ASK_MS)

@@ -26,6 +26,7 @@ from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.model.folder import read_info
 from dts_stream.stream import clients, steps
+from dts_stream.stream.ledger import state_topic
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,10 @@ def run_pipeline(
         # Dataflow's workers are often the only ones that can reach the broker.
         if launch.runner != "dataflow":
             patience = None if until_end else threading.Event()
-            clients.check_topics(config.kafka, [config.input.topic], wait=patience)
+            written = config.output.topic, config.output.dead_letter_topic
+            clients.check_topics(
+                config.kafka, [config.input.topic], written, state_topic(config), patience
+            )
         pipeline | ReadFromKafka(config, until_end) | fill | WriteToKafka(config)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from dts_stream.beam.flink import root_cause
 from dts_stream.beam.launch import Launch
 from dts_stream.cli.demo import command as demo
 from tests.beam.support import gappy
-from tests.stream.checks import given, measurements
+from tests.stream.checks import cli, given, measurements
 
 PIPELINES = Path(__file__).parents[2] / "pipelines"
 
@@ -68,7 +69,8 @@ def test_a_flink_failure_is_told_by_its_root_cause():
 
 
 def test_the_demo_says_that_its_plant_is_simulated_and_changes_no_measurement():
-    result = CliRunner().invoke(demo, ["--budget", "2"], catch_exceptions=False)
+    result = subprocess.run(cli("demo", "--budget", 2), capture_output=True, text=True)
+    assert result.returncode == 0 and result.stderr.endswith("through Beam ...\n"), result.stderr
     assert "simulated" in result.stdout and "measured values, 0 changed" in result.stdout
     assert "imputed" in result.stdout and "vs linear" in result.stdout
 
