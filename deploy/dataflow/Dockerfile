@@ -9,7 +9,7 @@ FROM gcr.io/dataflow-templates-base/python311-template-launcher-base:latest AS l
 FROM ${BASE}
 # Dataflow mounts its log and staging folders for root only.
 # hadolint ignore=DL3002
-USER root
+USER 0
 COPY --from=launcher /opt/google/dataflow/python_template_launcher /opt/google/dataflow/
 COPY main.py /template/main.py
 ENV FLEX_TEMPLATE_PYTHON_PY_FILE=/template/main.py
