@@ -1,12 +1,10 @@
-"""Kafka to Kafka on a local Flink, beside the embedded worker: `python -m benchmarks.flink`.
+"""Kafka to Kafka on a local Flink, beside the embedded worker: part of `benchmarks.speed`.
 
 Both run as `dts-stream run` with default settings, Flink's checkpoints included, on one torch
 thread. After a warm-up, each is sent the same messages as fast as they can be produced. The CPU
 time is that of the command and its JVM, until the last message is committed as dealt with.
 """
 
-import argparse
-import json
 import os
 import sys
 import time
@@ -15,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.traffic import Rig, rig
+from benchmarks.traffic import Rig
 from dts_stream.stream import clients
 from dts_stream.stream.commits import read_commit
 
@@ -73,18 +71,3 @@ def headline(bench: Rig, series: int = 1000, steps: int = 576) -> dict[str, Any]
     embedded, flink = (steady(bench, series, steps, *o) for o in ((), ("--runner", "flink")))
     ratio = flink["per_cpu_second"] / embedded["per_cpu_second"]
     return {"embedded": embedded, "flink": flink, "flink_vs_embedded": ratio}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--series", type=int, default=1000)
-    parser.add_argument("--steps", type=int, default=576)
-    parser.add_argument("--model", help="by default one is trained on the simulated plant")
-    parser.add_argument("--bootstrap-servers", help="by default a broker is started")
-    options = parser.parse_args()
-    with rig(model=options.model, address=options.bootstrap_servers) as bench:
-        print(json.dumps(headline(bench, options.series, options.steps)))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Check that `fill` takes a large Parquet file in bounded memory and proportional time.
 
-    python benchmarks/large_file.py [--rows 5000000] [--series 1]
+    python -m benchmarks.large_file [--rows 5000000] [--series 1]
 
 The data is the simulated plant: 7 channels, 10% missing. Needs a Unix, for `wait4`.
 """
@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dts_stream import plant
+from benchmarks.fleet import MISSING, wide_plant
 
 CHANNELS = 7
 MEMORY_LIMIT_MB = 2000
@@ -38,8 +38,8 @@ def write(path: Path, rows: int, series: int) -> None:
     writer = None
     for first in range(0, rows, _PIECE_ROWS):
         row = np.arange(first, min(first + _PIECE_ROWS, rows))
-        values = np.hstack([plant.simulate(len(row), first + i) for i in range(2)])[:, :CHANNELS]
-        lost = np.random.default_rng(first).random(values.shape) < 0.1
+        values = wide_plant(len(row), CHANNELS, first)
+        lost = np.random.default_rng(first).random(values.shape) < MISSING
         columns = {"time": (1_767_225_600 + row // series * 60).astype("datetime64[s]")}
         if series > 1:
             columns["series"] = np.char.add("pump-", (row % series).astype(str))
@@ -53,7 +53,7 @@ def write(path: Path, rows: int, series: int) -> None:
 def run(*arguments: object) -> Cost:
     began = time.perf_counter()
     command = [sys.executable, "-m", "dts_stream", *map(str, arguments)]
-    with subprocess.Popen(command) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {' '.join(command)}")

@@ -1,10 +1,9 @@
-"""The embedded worker, Kafka to Kafka, beside its peers: `python -m benchmarks.stream`.
+"""The embedded worker, Kafka to Kafka, beside its peers: parts of `benchmarks.speed`.
 
 Each contestant runs in a process of its own on one torch thread, and reads the same topic. Its
 CPU time covers all its threads, from after its imports and model load to its last acknowledgement.
 """
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -19,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.traffic import Rig, rig
+from benchmarks.traffic import Rig
 from dts_stream.config import Config
 from dts_stream.model.folder import read_info
 from dts_stream.stream import clients
@@ -244,19 +243,3 @@ def by_series(bench: Rig, counts: tuple[int, ...] = (10, 100_000)) -> dict[int, 
         count: speed(bench, embedded, backlog(bench, count, max(320_000 // count, 32)))[0]
         for count in counts
     }
-
-
-def main() -> None:
-    parts = {"headline": headline, "formats": by_format, "series": by_series}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, help="run one part")
-    parser.add_argument("--model", help="by default one is trained on the simulated plant")
-    parser.add_argument("--bootstrap-servers", help="by default a broker is started")
-    options = parser.parse_args()
-    with rig(model=options.model, address=options.bootstrap_servers) as bench:
-        for name in [options.only] if options.only else parts:
-            print(json.dumps({name: parts[name](bench)}), flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from kafka import KafkaAdminClient
 
+from benchmarks.fleet import MISSING, wide_plant
 from dts_stream import plant
 from dts_stream.config import Config, load_config
 from dts_stream.formats.encode import Message
@@ -21,12 +22,6 @@ from dts_stream.windows.batch import Series
 
 FIRST_MS = 1_600_000_000_000
 PARTITIONS = 4
-MISSING = 0.1
-
-
-def wide_plant(rows: int, channels: int, seed: int) -> np.ndarray:
-    units = -(-channels // len(plant.CHANNELS))
-    return np.hstack([plant.simulate(rows, seed * units + n) for n in range(units)])[:, :channels]
 
 
 @dataclass

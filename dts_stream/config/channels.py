@@ -1,5 +1,6 @@
 """The `[channels.NAME]` sections: what training is told about a channel, and the model keeps."""
 
+from math import inf
 from typing import Literal
 
 from dts_stream.config.base import Section
@@ -14,8 +15,12 @@ class ChannelConfig(Section, frozen=True):
     max: float | None = None
     period: float = 360.0
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return -inf if self.min is None else self.min, inf if self.max is None else self.max
+
     def __post_init__(self) -> None:
-        if self.min is not None and self.max is not None and not self.min < self.max:
+        if not self.bounds[0] < self.bounds[1]:
             raise DtsError(f"min is {self.min}, but must be below max, {self.max}")
         if not self.period > 0:
             raise DtsError(f"period is {self.period}, but must be above 0")

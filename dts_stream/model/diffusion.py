@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,10 @@ def signal_share(level: Tensor) -> Tensor:
     """Alpha-bar of the cosine schedule."""
     angle = (level + 0.008) / 1.008 * math.pi / 2
     return (angle.cos() / math.cos(0.008 / 1.008 * math.pi / 2)).square().clamp(1e-8, 1)
+
+
+def white(rng: np.random.Generator, like: Tensor) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(like.shape, np.float32)).to(like.device)
 
 
 def add_noise(clean: Tensor, noise: Tensor, level: Tensor) -> Tensor:

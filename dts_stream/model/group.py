@@ -8,21 +8,20 @@ from dts_stream.model import prior
 from dts_stream.model.cells import CLASSES
 from dts_stream.model.folder import ModelInfo
 from dts_stream.model.frame import CORE, DAY_MS, PAST, SPAN, Framer
-from dts_stream.model.guidance import pad_precision
 from dts_stream.model.history import History
 
-_DAYS_FOR_DAILY, _DAYS_FOR_WEEKLY = 10, 84
+_DAYS_FOR_DAILY, _DAYS_FOR_WEEKLY = 12, 84
 _ROWS_A_SPAN = 8
 
 
 class Group(nn.Module):
     channels: Tensor
-    coefficients: Tensor
-    covariance: Tensor
+    taps: Tensor
     levels: Tensor
     trust: Tensor
     widen: Tensor
-    precision: Tensor
+    whiten: Tensor
+    colour: Tensor
     ahead: Tensor
     kin: Tensor
 
@@ -33,46 +32,48 @@ class Group(nn.Module):
         self.framer = Framer([c.centre for c in columns], [c.scale for c in columns], info.step_ms)
         self.links = nn.Parameter(torch.zeros(count, count))
         self.register_buffer("channels", torch.tensor(members), persistent=False)
-        self.register_buffer("coefficients", torch.zeros(prior.COUNT, count, count, prior.LAGS))
-        self.register_buffer("covariance", torch.eye(count).repeat(prior.COUNT, 1, 1))
+        self.register_buffer("taps", torch.zeros(count, count, prior.LAGS + 1))
         self.register_buffer("levels", torch.zeros(count, count))  # a root of their covariance
         self.register_buffer("trust", torch.ones(count, CLASSES))
-        self.register_buffer("widen", torch.ones(count, CLASSES))
+        self.register_buffer("widen", torch.ones(CLASSES))
 
     def prepare(self) -> None:
-        """Derive the priors' matrices, which are too large to store."""
-        precision, ahead = prior.unroll(self.coefficients, self.covariance, CORE)
-        covariance = self.covariance.mean(0)
+        """Derive the prior's matrices, which are too large to store."""
+        mix = self.taps[..., 0].cpu().double().inverse()
+        covariance = (mix @ mix.T).float()
         size = covariance.diagonal().sqrt()
         ties = (covariance / size / size[:, None]).square().fill_diagonal_(0)
         kin = ties / (ties.sum(1, keepdim=True) + 0.05)
-        derived = {"precision": pad_precision(precision), "ahead": ahead, "kin": kin}
+        derived = prior.unroll(self.taps, CORE)._asdict() | {"kin": kin}
         for name, tensor in derived.items():
             self.register_buffer(name, tensor.to(self.links.device), persistent=False)
 
+    @property
+    def operators(self) -> prior.Operators:
+        return prior.Operators(self.whiten, self.colour, self.ahead)
+
     def forecast(self, line: Tensor) -> Tensor:
-        """Each prior's mean over the core, given the line before it."""
+        """The prior's mean over the core, given the line before it."""
         last = line[..., PAST - 1 : PAST]
         past = (line[..., PAST - prior.LAGS - 1 : PAST] - last).flatten(1)
         return (past @ self.ahead).unflatten(-1, (-1, CORE)) + last
 
     def fit(self, history: History, rng: np.random.Generator, spans: int) -> None:
-        """Fit scales, calendar and priors to so many spans, on the CPU."""
-        spans = min(spans, len(history.rows[False]) // _ROWS_A_SPAN + 8)
+        """Fit scales, calendar and prior to so many spans, on the CPU."""
+        spans = min(spans, len(history.rows[False]) // 3 + 8)
         values, start, usable = history.draw(rng, spans, range(1 - SPAN, 1))
         batch = torch.from_numpy(values[..., self.members]).mT, torch.from_numpy(start)
         self._fit_scales(history, self.framer(*batch).volatility[..., 0])
         frame = self.framer(*batch)
         self.framer.typical.copy_((frame.volatility - 1e-12).mean(0))
-        values_, vectors = torch.linalg.eigh(torch.atleast_2d(frame.level[..., 0].T.cov()))
-        self.levels.copy_(vectors * values_.clamp(min=0).sqrt())
+        sizes, vectors = torch.linalg.eigh(torch.atleast_2d(frame.level[..., 0].T.cov()))
+        self.levels.copy_(vectors * sizes.clamp(min=0).sqrt())
         self._fit_calendar(history)
 
         changes = frame.line.diff()[..., -prior.LAGS - _ROWS_A_SPAN :].unfold(-1, prior.LAGS + 1, 1)
         known = frame.observed[..., 1:] & frame.observed[..., :-1]
         known = (known & torch.from_numpy(usable[:, None, 1:]))[..., -_ROWS_A_SPAN:]
-        fitted = prior.fit(changes.transpose(1, 2).flatten(0, 1), known.mT.flatten(0, 1))
-        self.coefficients, self.covariance = fitted
+        self.taps = prior.fit(changes.transpose(1, 2).flatten(0, 1), known.mT.flatten(0, 1))
         self.prepare()
         self.links.data.copy_(self.kin)
 
@@ -94,7 +95,7 @@ class Group(nn.Module):
     def _fit_calendar(self, history: History) -> None:
         """The mean day or week, if the history has enough of them to tell it from chance."""
         framer, rows = self.framer, history.rows[False]
-        days = len(np.unique(history.step[rows])) * framer.step_ms / DAY_MS
+        days = history.steps * framer.step_ms / DAY_MS
         daily = days >= _DAYS_FOR_DAILY and framer.step_ms < DAY_MS
         weekly = days >= _DAYS_FOR_WEEKLY and framer.step_ms < 7 * DAY_MS
         framer.calendar.copy_(torch.tensor([daily, daily, weekly] * 2))

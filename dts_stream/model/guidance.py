@@ -5,79 +5,115 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from dts_stream.model.diffusion import add_noise
+from dts_stream.model.prior import Operators
 
-_SLACK = 64
-
-
-def pad_precision(precision: Tensor) -> Tensor:
-    """Append independent dummy cells, with which `PriorGuidance` evens out its systems' sizes."""
-    dummy = torch.eye(_SLACK, device=precision.device)
-    # The jitter keeps the factorisation of a very smooth prior sound in float32.
-    steadied = precision + torch.diag_embed(2e-6 * precision.diagonal(dim1=1, dim2=2))
-    return torch.stack([torch.block_diag(matrix, dummy) for matrix in steadied])
+_JITTER = 1e-5  # keeps the factorisation of a very smooth prior sound in float32
+_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 28}  # of one batched product
 
 
 class _System(NamedTuple):
-    cells: Tensor  # (window, unknown), as positions in the flattened, padded batch
-    factor: Tensor  # (prior, window, unknown, unknown)
+    cells: Tensor  # (window, unknown), as positions in the flattened batch
+    root: Tensor  # (window, unknown, unknown): R with R'R the covariance; zero for padding
 
 
 class PriorGuidance:
     """The gradient of the reconstruction error, preconditioned by a Gaussian prior.
 
-    With precision Q, the correction S H' (H S H')^-1 e equals e on the measured cells o and
-    -Q_mm^-1 Q_mo e on the missing cells m. Each window is factorised once, for all steps.
+    With covariance S, precision Q and error e on the measured cells o, the correction
+    S H' (H S H')^-1 e is e there, and -Q_mm^-1 Q_mo e on the missing cells m. Each window is
+    factorised once, for all steps. Steps after its last measurement need no solve, because the
+    prior runs forward in time. Tensors are (batch, channel, time).
     """
 
-    def __init__(self, precision: Tensor, observed: Tensor) -> None:
-        """`precision` is from `pad_precision`; `observed` is (batch, channel, time)."""
-        self.precision, self.observed = precision, observed
-        missing = ~observed.flatten(1)
-        self.cells, padded = missing.shape[1], precision.shape[1]
-        counts = missing.sum(1)
-        ranked = missing.argsort(dim=1, descending=True, stable=True)
-        # Windows with about as many unknowns share a batched factorisation.
-        grain = (2 ** counts.clamp(min=32).log2().floor().long() // 4).clamp(max=_SLACK)
-        sizes = (counts + grain - 1) // grain * grain
-        self.systems = []
-        for size in sizes[sizes > 0].unique().tolist():
-            rows = (sizes == size).nonzero()[:, 0]
-            slot = torch.arange(size, device=rows.device)
-            index = ranked[rows[:, None], slot.clamp(max=self.cells - 1)]
-            index = index.where(slot < counts[rows, None], self.cells + slot % _SLACK)
-            pairs = (index[:, :, None] * padded + index[:, None, :]).flatten()
-            blocks = precision.flatten(1).gather(1, pairs.expand(len(precision), -1))
-            factor = torch.linalg.cholesky_ex(blocks.view(-1, len(rows), size, size)).L
-            self.systems.append(_System(rows[:, None] * padded + index, factor))
+    def __init__(self, prior: Operators, sigma: Tensor, observed: Tensor) -> None:
+        """`sigma` is the size of each cell's innovation."""
+        self.prior, self.sigma, self.observed = prior, sigma, observed
+        self.live = (observed.any(1, keepdim=True).flip(-1).cumsum(-1) > 0).flip(-1)
+        self.weight = self.live / sigma.square()
+        self.systems = self._factorise((self.live & ~observed).flatten(1))
+        # The windows that end in a gap, and the cells that any such gap covers.
+        dead = ~self.live.expand_as(observed).flatten(1)
+        rows, cells = dead.any(1).nonzero(), dead.any(0).nonzero()[:, 0]
+        self.tail_rows, self.tail = rows[:, 0], rows * dead.shape[1] + cells
+        self.tail_dead = dead.take(self.tail)
+        self.tail_whiten = prior.whiten.index_select(1, cells)
+        self.tail_colour = prior.colour[cells[:, None], cells]
 
-    def correction(self, error: Tensor) -> Tensor:
-        """Spread the error on measured cells to all, under each prior: (prior, *observed.shape)."""
-        error = error * self.observed
-        pull = error.flatten(-2) @ self.precision[:, : self.cells]
-        return error - self._solve(pull, whole=True)
+    def guide(self, prediction: Tensor, start: Tensor) -> Tensor:
+        """The corrected prediction. `start` holds the measurements, and any guess between."""
+        if torch.is_grad_enabled():
+            # From the solution a further step is zero, but has the solution's gradient in sigma.
+            with torch.no_grad():
+                start = self._descend(prediction, start)
+        guided = self._descend(prediction, start)
+        return guided.where(self.live, prediction + self._run_on((guided - prediction) * self.live))
 
+    @torch.no_grad()
+    def deviation(self) -> Tensor:
+        """Each missing cell's standard deviation, nearly: a last gap's ignores earlier gaps."""
+        shocks = self.sigma.take(self.tail).square() * self.tail_dead
+        variance = torch.zeros_like(self.sigma).put_(self.tail, shocks @ self.tail_colour.square())
+        for cells, root in self.systems:
+            variance.view(-1).index_add_(0, cells.flatten(), root.square().sum(1).flatten())
+        return variance.sqrt()
+
+    @torch.no_grad()
     def noise(self, white: Tensor) -> Tensor:
-        """Draws from each prior given the measurements, less their mean: zero where measured."""
-        white = torch.nn.functional.pad(white.flatten(1), (0, _SLACK))
-        return self._solve(white.expand(len(self.precision), -1, -1), whole=False)
+        """A draw from the prior given the measurements, less its mean: zero where measured."""
+        inner = self._solve(white, half=True)
+        return inner + self._run_on(inner, (white * self.sigma).take(self.tail))
 
-    def _solve(self, right: Tensor, whole: bool) -> Tensor:
-        flat = right.flatten(1)
-        result = torch.zeros_like(flat)
-        if self.systems:
-            cells = torch.cat([system.cells.flatten() for system in self.systems])
-            sides = flat[:, cells].split([system.cells.numel() for system in self.systems], 1)
-            solved = []
-            for system, side in zip(self.systems, sides, strict=True):
-                side = side.reshape(-1, *system.cells.shape, 1)
-                if whole:
-                    side = torch.linalg.solve_triangular(system.factor, side, upper=False)
-                side = torch.linalg.solve_triangular(system.factor.mT, side, upper=True)
-                solved.append(side.flatten(1))
-            result = result.index_copy(1, cells, torch.cat(solved, 1))
-        return result.view(right.shape)[..., : self.cells].unflatten(-1, self.observed.shape[1:])
+    def _run_on(self, departure: Tensor, shocks: Tensor | float = 0) -> Tensor:
+        """Carry a departure from the prior's mean on past the last measurement."""
+        pushed = departure.flatten(1).index_select(0, self.tail_rows) @ self.tail_whiten
+        carried = (shocks - pushed) * self.tail_dead @ self.tail_colour
+        return torch.zeros_like(departure).put(self.tail, carried)
+
+    def _descend(self, prediction: Tensor, start: Tensor) -> Tensor:
+        innovations = _apply(start - prediction, self.prior.whiten)
+        return start - self._solve(_apply(innovations * self.weight, self.prior.whiten.T))
+
+    @torch.no_grad()
+    def _factorise(self, missing: Tensor) -> list[_System]:
+        """Windows with about as many unknowns share a batched factorisation."""
+        length, counts = missing.shape[1], missing.sum(1)
+        ranked = missing.argsort(dim=1, descending=True, stable=True)
+        grain = 2 ** counts.clamp(min=32).log2().floor().long() // 4
+        sizes = ((counts + grain - 1) // grain * grain).clamp(max=length)
+        scale, systems = self.weight.sqrt().flatten(1), []
+        for size in sizes[sizes > 0].unique().tolist():
+            most = max(_ELEMENTS[missing.device.type] // (size * length), 1)
+            for rows in (sizes == size).nonzero()[:, 0].split(most):
+                index = ranked[rows, :size]
+                real = (torch.arange(size, device=rows.device) < counts[rows, None]).float()
+                effects = embedding(index, self.prior.whiten).mul_(scale[rows, None])
+                precision = (effects @ effects.mT).mul_(real[:, None]).mul_(real[:, :, None])
+                precision.diagonal(dim1=1, dim2=2).mul_(1 + _JITTER).add_(1 - real)
+                factor = torch.linalg.cholesky_ex(precision).L
+                root = torch.linalg.solve_triangular(factor, real.diag_embed(), upper=False)
+                systems.append(_System(rows[:, None] * length + index, root))
+        return systems
+
+    def _solve(self, right: Tensor, half: bool = False) -> Tensor:
+        """Multiply the missing cells by their covariance, or by a root of it."""
+        if not self.systems:
+            return torch.zeros_like(right)
+        cells = torch.cat([system.cells.flatten() for system in self.systems])
+        sides = right.flatten().index_select(0, cells)
+        solved = []
+        for (_, root), side in zip(
+            self.systems, sides.split([s.cells.numel() for s in self.systems]), strict=True
+        ):
+            side = side.view(len(root), 1, -1)
+            solved.append(((side if half else side @ root.mT) @ root).flatten())
+        return right.new_zeros(right.numel()).index_add(0, cells, torch.cat(solved)).view_as(right)
+
+
+def _apply(cells: Tensor, operator: Tensor) -> Tensor:
+    return (cells.flatten(1) @ operator).view_as(cells)
 
 
 class GradientGuidance:

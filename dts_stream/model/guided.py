@@ -1,4 +1,4 @@
-"""The default model: a few denoising steps, each guided in closed form by the priors."""
+"""The default model: a few denoising steps, each guided in closed form by the prior."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from dts_stream.model.group import Group
 from dts_stream.model.guidance import PriorGuidance
 from dts_stream.model.masks import FAR, NEAR
 from dts_stream.model.network import split
+from dts_stream.model.volatility import Volatility
 
 PATH_LEVELS = (1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
 Noise = Callable[[], Tensor]
@@ -36,11 +37,13 @@ class Chain:
     def __init__(self, model: "GuidedModel", group: Group, frame: Frame, wanted: Tensor) -> None:
         self.denoiser, self.eta, self.frame = model.denoiser, model.recipe.eta, frame
         self.line, self.observed = frame.line[..., PAST:], frame.observed[..., PAST:]
-        self.group, self.cells = group, describe(frame, wanted & ~self.observed, group.kin)
-        self.guidance = PriorGuidance(group.precision, self.observed)
-        self.scene = self.denoiser.survey(
-            frame, self.cells, group.forecast(frame.line), group.channels, group.links
-        )
+        self.group = group
+        forecast = group.forecast(frame.line)
+        surprise = ((self.line - forecast).flatten(1) @ group.whiten).view_as(forecast)
+        sigma = model.volatility(surprise, self.observed, group.channels)
+        self.guidance = PriorGuidance(group.operators, sigma, self.observed)
+        self.cells = describe(frame, wanted & ~self.observed, self.guidance.deviation(), group.kin)
+        self.scene = self.denoiser.survey(frame, self.cells, forecast, group.channels, group.links)
         self.predictions: list[Prediction] = []
         self.guided: list[Tensor] = []
 
@@ -48,32 +51,32 @@ class Chain:
         prediction = self.denoiser(
             self.scene, state, level, self.guided[-1] if self.guided else None
         )
-        clean = prediction.clean + self.eta * self.guidance.correction(self.line - prediction.clean)
+        clean = prediction.clean
+        if self.eta:
+            start = self.line.where(self.observed, clean) if self.guided else self.line
+            clean = torch.lerp(clean, self.guidance.guide(clean, start), self.eta)
         self.predictions.append(prediction)
         self.guided.append(self.line.where(self.observed, clean))
-        return self.guided[-1].mean(0) - self.line
-
-    def noise(self, white: Tensor) -> Tensor:
-        """The priors' conditional noise, at each channel's present volatility."""
-        ratio = self.frame.volatility / (self.group.framer.typical + 1e-6)
-        return self.guidance.noise(white)[-1] * ratio
+        return self.guided[-1] - self.line
 
     def calibrated(self, departure: Tensor) -> Tensor:
         """Value, lo and hi of each cell, as departures from the line: (3, cell)."""
         cells, reach = self.cells, self.predictions[-1].reach
         if reach is None:
             reach = cells.unit[:, None].expand(-1, 2)
-        at = cells.index // CORE % self.line.shape[1], cells.gap_class
+        channel = cells.index // CORE % self.line.shape[1]
         raw = departure.take(cells.index)
-        value, reach = raw * self.group.trust[at], reach * self.group.widen[at][:, None]
+        value, reach = (
+            raw * self.group.trust[channel, cells.gap_class],
+            reach * self.group.widen[cells.gap_class, None],
+        )
         lo, hi = raw - reach[:, 0], raw + reach[:, 1]
         return torch.stack([value, torch.minimum(lo, value), torch.maximum(hi, value)])
 
     def effort(self) -> tuple[Tensor, Tensor]:
-        """Mean sizes, over the steps, of the correction to gaps and of the error on measurements."""
+        """Guidance's mean correction to gaps, and the mean error on measurements before it."""
         steps = list(zip(self.predictions, self.guided, strict=True))
-        moved = torch.stack([(after - before.clean).abs().mean(0) for before, after in steps])
-        moved = moved.mean(0)
+        moved = torch.stack([(after - before.clean).abs() for before, after in steps]).mean(0)
         strength, residual = (
             (moved * mask).sum((1, 2)) / mask.sum((1, 2)).clamp(min=1)
             for mask in (~self.observed, self.observed)
@@ -91,6 +94,7 @@ class GuidedModel(nn.Module):
         super().__init__()
         self.recipe = info.recipe
         self.denoiser = Denoiser(info.recipe.shape, len(info.columns))
+        self.volatility = Volatility(len(info.columns))
         self.groups = nn.ModuleList(Group(info, members) for members in info.groups)
         self.levels = [1 - 0.1 * step / info.recipe.steps for step in range(info.recipe.steps)]
 
@@ -127,11 +131,9 @@ class GuidedModel(nn.Module):
             for total, part in zip((result.strength, result.residual), chain.effort(), strict=True):
                 total += part * len(group.members) / channels
             if result.parts is not None:
-                clean, learned, _ = chain.predictions[-1]
-                rest = split(clean.mean(0) - learned.total())
-                trend = frame.to_real(rest.trend + learned.trend)
-                season = frame.unit * (rest.season + learned.season)
-                result.parts[:, :, group.channels] = torch.stack([trend, season])[..., own]
+                trend, season, _ = split(chain.line + departure)
+                pieces = torch.stack([frame.to_real(trend), frame.unit * season])
+                result.parts[:, :, group.channels] = pieces[..., own]
         return result
 
     def draw(self, values: Tensor, start: Tensor, noise: Noise) -> Tensor:
@@ -140,7 +142,8 @@ class GuidedModel(nn.Module):
         for group in self.each_group():
             frame = group.framer(values[:, group.channels], start)
             chain = Chain(self, group, frame, ~frame.observed[..., PAST:])
-            departure = diffusion.sample(chain, chain.noise(white[:, group.channels]), PATH_LEVELS)
+            state = chain.guidance.noise(white[:, group.channels])
+            departure = diffusion.sample(chain, state, PATH_LEVELS)
             drawn[:, group.channels] = frame.to_real(chain.line + departure)
         return drawn
 
@@ -150,8 +153,7 @@ class GuidedModel(nn.Module):
         values = first.new_full((count, first.shape[1], SPAN), torch.nan, dtype=torch.float64)
         white = torch.cat([first, noise(), noise(), noise()], -1)
         for group in self.each_group():
-            shocks = torch.linalg.cholesky(group.covariance[0]) @ white[:, group.channels]
-            past = prior.simulate(group.coefficients[0], shocks)[..., FAR - SPAN :]
+            past = prior.simulate(group.taps, white[:, group.channels])[..., FAR - SPAN :]
             level = group.levels @ noise()[:, group.channels, :1]
             past = past - past[..., -CORE:].mean(-1, keepdim=True) + level
             values[:, group.channels, :-FAR] = group.framer.centre + group.framer.scale * past

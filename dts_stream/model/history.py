@@ -1,6 +1,7 @@
 """Training history: cleaned, scaled, split for validation, and drawn from as spans."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ MAX_CELLS = 8_000_000
 MIN_ROWS = 16
 GROUP = 12
 _PIECE = 8192
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 
 class History:
@@ -43,16 +45,28 @@ class History:
         self.columns = tuple(
             self._clean(index, name, declared[index]) for index, name in enumerate(names)
         )
+        self.steps = len(np.unique(self.step[rows]))  # series side by side count once
         block = np.clip(len(rows) // 48, 2, 256)
         self.held_out = np.zeros(len(self.values), bool)
         self.held_out[rows] = (len(rows) - 1 - np.arange(len(rows))) // block % 6 == 0
         self.rows = {held: rows[self.held_out[rows] == held] for held in (False, True)}
 
     def draw(
-        self, rng: np.random.Generator, count: int, span: range, held_out: bool = False
+        self,
+        rng: np.random.Generator,
+        count: int,
+        span: range,
+        held_out: bool = False,
+        whole: bool = False,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Spans around random rows: values, their first steps, and the rows that may be scored."""
+        """Spans around random rows: values, their first steps, and the rows that may be scored.
+
+        With `whole`, a span that would overhang the end of its series is moved back.
+        """
         anchor = rng.choice(self.rows[held_out], count)
+        if whole:
+            first, stop = (np.searchsorted(self.piece, self.piece[anchor], side) for side in _SIDES)
+            anchor = np.minimum(anchor, stop - span.stop).clip(first)
         wanted = anchor[:, None] + np.array(span)
         index = wanted.clip(0, len(self.values) - 1)
         inside = (index == wanted) & (self.piece[index] == self.piece[anchor, None])

@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,15 @@ import torch
 
 from dts_stream.errors import DtsError
 from dts_stream.model import folder, kinds
+from dts_stream.model.diffusion import white
 from dts_stream.model.estimate import Z90, Estimate
 from dts_stream.model.folder import ModelInfo, Reader
 from dts_stream.model.guided import GuidedModel, Noise
 from dts_stream.model.paper import PaperModel
+from dts_stream.model.threads import cores
 
 # Spans times channels in one pass: few enough to stay in a CPU's cache, enough to fill a GPU.
-_CHUNK_ROWS = {"cpu": 1536, "cuda": 32_768}
+_CHUNK_ROWS = {"cpu": 1024, "cuda": 32_768}
 _RESIDENT = 4
 _MIN_PATHS = 16
 _loaded: dict[tuple[str, str, str], "Imputer"] = {}
@@ -28,8 +30,10 @@ def pick_device(name: str | None = None) -> torch.device:
     return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
-def build(info: ModelInfo) -> GuidedModel | PaperModel:
-    return PaperModel(info) if info.recipe.preset == "paper" else GuidedModel(info)
+def build(info: ModelInfo, seed: int = 0) -> GuidedModel | PaperModel:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return PaperModel(info) if info.recipe.preset == "paper" else GuidedModel(info)
 
 
 class Imputer:
@@ -50,10 +54,10 @@ class Imputer:
                 weights = folder.read_file(path, folder.WEIGHTS, read)
                 if info.signed(weights).id != info.id:
                     raise DtsError(f"the model in {path} is damaged or edited; restore or retrain")
-                with torch.random.fork_rng(devices=[]):
+                with cores(target):
                     model = build(info)
-                model.load_state_dict(safetensors.torch.load(weights))
-                model.prepare()
+                    model.load_state_dict(safetensors.torch.load(weights))
+                    model.prepare()
                 if len(_loaded) >= _RESIDENT:
                     del _loaded[next(iter(_loaded))]
                 _loaded[key] = cls(info, model.to(target))
@@ -91,7 +95,7 @@ class Imputer:
                 straight = np.concatenate([straight[:, -self.model.span :], tile.value], axis=1)
         known = history.shape[1]
         padded = _cut(history, 0, known + horizon)
-        return self._finish(tiles, padded, slice(known, known + horizon))
+        return self._finish(tiles, padded, slice(known, known + horizon), forecast=True)
 
     def paths(self, values: np.ndarray, start: np.ndarray, own: slice, count: int) -> np.ndarray:
         """Joint samples of `values[:, own]`, (batch, count, time, channel).
@@ -102,15 +106,7 @@ class Imputer:
         tiles, drawn = [], []
         for at, place in self._tiles(own):
             tiles.append(self._estimate(straight, start + at, own.start + at, place, False))
-            spans = self._spans(straight, own.start + at, place)
-            first = start + at - self._lead(place)
-            samples = np.empty((draws, len(spans), place.stop - place.start, spans.shape[2]))
-            for number in range(draws):
-                for rows, batch, steps in self._chunks(spans, first):
-                    with torch.no_grad():
-                        core = self.model.draw(batch, steps, self._noise(spans[rows], number))
-                    samples[number, rows] = core[..., place].mT.cpu().numpy()
-            drawn.append(samples)
+            drawn.append(self._draw(straight, start + at, own.start + at, place, draws))
         value, lo, hi = _bands(tiles)
         scores = np.concatenate(drawn, axis=2)
         scores -= scores.mean(axis=0)
@@ -120,52 +116,53 @@ class Imputer:
             kinds.constrain(path[None], values, own, self.info.columns)
         return np.where(np.isnan(values[:, own]), paths, values[:, own]).swapaxes(0, 1)
 
-    @torch.no_grad()
     def generate(self, count: int, seed: int = 0) -> np.ndarray:
         """Synthetic windows, (count, time, channel)."""
-        generator, windows = torch.Generator().manual_seed(seed), []
-        for done in range(0, count, self._chunk):
-            shape = min(self._chunk, count - done), len(self.info.columns), self.model.length
+        windows = {}
 
-            def noise(shape: tuple[int, ...] = shape) -> torch.Tensor:
-                return torch.randn(shape, generator=generator).to(self.device)
+        def work(rows: slice) -> None:
+            like = torch.empty(rows.stop - rows.start, len(self.info.columns), self.model.length)
+            rng = np.random.default_rng([seed, rows.start])
+            made = self.model.generate(len(like), lambda: white(rng, like).to(self.device))
+            windows[rows.start] = made.mT.cpu().numpy()
 
-            windows.append(self.model.generate(shape[0], noise).mT.cpu().numpy())
-        return kinds.plausible(np.concatenate(windows), self.info.columns)
+        self._in_chunks(count, work, _CHUNK_ROWS["cpu"])
+        return kinds.plausible(
+            np.concatenate([windows[row] for row in sorted(windows)]), self.info.columns
+        )
 
-    @property
-    def _chunk(self) -> int:
-        widest = max(len(group) for group in self.info.groups)
-        return max(_CHUNK_ROWS[self.device.partition(":")[0]] // max(widest, 4), 1)
+    def _in_chunks(self, count: int, work: Callable[[slice], None], rows: int = 0) -> None:
+        """Do `work` on slices of so many spans."""
+        widest = max(4, *map(len, self.info.groups))
+        most = (rows or _CHUNK_ROWS[torch.device(self.device).type]) // widest
+        size = -(-count // -(-count // most)) if count else 1
+        chunks = [slice(row, min(row + size, count)) for row in range(0, count, size)]
+        with cores(self.device) as each:
+            list(each(torch.no_grad()(work), chunks))
 
     def _weights(self) -> bytes:
         state = self.model.state_dict()
         return safetensors.torch.save({name: state[name].cpu().contiguous() for name in state})
 
     def _tiles(self, own: slice) -> Iterator[tuple[int, slice]]:
-        """Split a window into pieces: each one's offset in it, and its place in the model's core."""
+        """Split a window into pieces: each one's offset, and its place in the model's core."""
         margin, total = self.model.margin, own.stop - own.start
         most = self.model.length - 2 * margin
         for at in range(0, total, most):
             size = min(most, total - at)
             yield at, slice(margin + most - size, margin + most)
 
-    def _spans(self, values: np.ndarray, at: int, place: slice) -> np.ndarray:
-        """The model's spans, cut so that `values[:, at]` falls on the start of `place`."""
-        first = at - self._lead(place)
-        return _cut(values, first, first + self.model.span)
+    def _inputs(
+        self, values: np.ndarray, start: np.ndarray, at: int, place: slice
+    ) -> tuple[np.ndarray, torch.Tensor, torch.Tensor]:
+        """The model's spans, cut so that `values[:, at]`, at the steps `start`, begins `place`.
 
-    def _lead(self, place: slice) -> int:
-        """The steps of a span that come before `place`."""
-        return self.model.span - self.model.length + place.start
-
-    def _chunks(
-        self, spans: np.ndarray, first: np.ndarray
-    ) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-        for row in range(0, len(spans), self._chunk):
-            rows = slice(row, row + self._chunk)
-            batch = torch.from_numpy(np.ascontiguousarray(spans[rows].transpose(0, 2, 1)))
-            yield rows, batch.to(self.device), torch.tensor(first[rows], device=self.device)
+        Returns them as they are and on the device, and their first steps.
+        """
+        lead = self.model.span - self.model.length + place.start
+        spans = _cut(values, at - lead, at - lead + self.model.span)
+        batch = torch.from_numpy(np.array(spans.transpose(0, 2, 1), np.float64, order="C"))
+        return spans, batch.to(self.device), torch.tensor(start - lead, device=self.device)
 
     def _noise(self, spans: np.ndarray, number: int = 0) -> Noise:
         """Seeded by the model and each span's own values, so neighbours and retries change none."""
@@ -181,28 +178,46 @@ class Imputer:
 
         return noise
 
-    @torch.no_grad()
     def _estimate(
         self, values: np.ndarray, start: np.ndarray, at: int, place: slice, parts: bool
     ) -> Estimate:
-        spans = self._spans(values, at, place)
-        whole = Estimate.blank((len(spans), place.stop - place.start, spans.shape[2]), parts)
-        for rows, batch, first in self._chunks(spans, start - self._lead(place)):
-            result = self.model.estimate(batch, first, place, parts, self._noise(spans[rows]))
+        whole = Estimate.blank((len(values), place.stop - place.start, values.shape[2]), parts)
+
+        def work(rows: slice) -> None:
+            spans, batch, first = self._inputs(values[rows], start[rows], at, place)
+            result = self.model.estimate(batch, first, place, parts, self._noise(spans))
             whole.value[rows], whole.lo[rows], whole.hi[rows] = result.bands.mT.cpu().numpy()
             whole.strength[rows] = result.strength.cpu().numpy()
             whole.residual[rows] = result.residual.cpu().numpy()
             if whole.parts is not None and result.parts is not None:
                 whole.parts[rows, ..., :2] = result.parts.permute(1, 3, 2, 0).cpu().numpy()
+
+        self._in_chunks(len(values), work)
         return whole
 
-    def _finish(self, tiles: list[Estimate], values: np.ndarray, own: slice) -> Estimate:
+    def _draw(
+        self, values: np.ndarray, start: np.ndarray, at: int, place: slice, count: int
+    ) -> np.ndarray:
+        samples = np.empty((count, len(values), place.stop - place.start, values.shape[2]))
+
+        def work(rows: slice) -> None:
+            spans, batch, first = self._inputs(values[rows], start[rows], at, place)
+            for number in range(count):
+                core = self.model.draw(batch, first, self._noise(spans, number))
+                samples[number, rows] = core[..., place].mT.cpu().numpy()
+
+        self._in_chunks(len(values), work)
+        return samples
+
+    def _finish(
+        self, tiles: list[Estimate], values: np.ndarray, own: slice, forecast: bool = False
+    ) -> Estimate:
         bands, parts = _bands(tiles), None
-        kinds.constrain(bands, values, own, self.info.columns)
+        kinds.constrain(bands, values, own, self.info.columns, forecast)
         np.copyto(bands, values[:, own], where=~np.isnan(values[:, own]))
         if tiles[0].parts is not None:
             parts = np.concatenate([tile.parts for tile in tiles], axis=1)
-            # The residual takes in guidance's correction, so that the parts sum to the value.
+            # The residual is all that is left, so that the parts sum to the value given out.
             parts[..., 2] = bands[0] - parts[..., 0] - parts[..., 1]
         strength, residual = np.mean([(tile.strength, tile.residual) for tile in tiles], axis=0)
         return Estimate(bands[0], bands[1], bands[2], strength, residual, parts)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.model.folder import Channel
-from dts_stream.windows.gaps import gap_ends, next_measured, previous_measured
+from dts_stream.windows.gaps import gap_ends, next_measured, previous_measured, straight_line
 
 
 def straighten(values: np.ndarray, channels: Sequence[ChannelConfig]) -> np.ndarray:
@@ -30,10 +30,15 @@ def straighten(values: np.ndarray, channels: Sequence[ChannelConfig]) -> np.ndar
 
 
 def constrain(
-    estimates: np.ndarray, values: np.ndarray, own: slice, channels: Sequence[Channel]
+    estimates: np.ndarray,
+    values: np.ndarray,
+    own: slice,
+    channels: Sequence[Channel],
+    forecast: bool = False,
 ) -> None:
-    """Put `estimates` (any, batch, time, channel) of `values[:, own]` in range, in place.
+    """Put `estimates` of `values[:, own]` in range, in place.
 
+    They are (1 or 3, batch, time, channel): a value, or a value, `lo` and `hi`.
     Each rule keeps the order of estimates, so a value stays between its `lo` and `hi`. An angle's
     are all turned with the first, and may pass zero or the period.
     """
@@ -45,11 +50,11 @@ def constrain(
             guess -= (guess[0] - start) // channel.period * channel.period
             continue
         if channel.kind == "counter":
-            guess[:] = _count(guess, column, own, channel)
+            guess[:] = _count(guess, column, own, channel, forecast)
         if channel.rests_at_zero:
             guess[:] = np.where((column < 0).any(axis=1, keepdims=True), guess, guess.clip(0))
         if channel.min is not None or channel.max is not None:
-            guess[:] = guess.clip(channel.min, channel.max)
+            guess[:] = guess.clip(*channel.bounds)
         if channel.kind == "state":
             guess[:] = _nearest_state(guess, column, own)
 
@@ -65,7 +70,7 @@ def plausible(windows: np.ndarray, channels: Sequence[Channel]) -> np.ndarray:
         elif channel.states:
             states = np.array(channel.states)
             column[:] = states[np.searchsorted((states[1:] + states[:-1]) / 2, column)]
-        column[:] = column.clip(0 if channel.rests_at_zero else None).clip(channel.min, channel.max)
+        column[:] = column.clip(0 if channel.rests_at_zero else -np.inf).clip(*channel.bounds)
     return windows
 
 
@@ -89,15 +94,26 @@ def _lost_at_resets(column: np.ndarray, before: np.ndarray) -> np.ndarray:
     return np.where(column < before, np.where(column <= before / 2, before, before - column), 0)
 
 
-def _count(guess: np.ndarray, column: np.ndarray, own: slice, channel: Channel) -> np.ndarray:
+def _count(
+    guess: np.ndarray, column: np.ndarray, own: slice, channel: Channel, forecast: bool
+) -> np.ndarray:
     """Rise from the measurement before the gap, and never past the one after it."""
     clean = _without_glitches(column)
     left = gap_ends(clean)[0][:, own]
-    start, end, _ = (part[:, own] for part in gap_ends(straighten(column, [channel])))
+    straight = straighten(column, [channel])
+    start, end, _ = (part[:, own] for part in gap_ends(straight))
     right = _neighbours(clean)[1][:, own]
     # Where the counter was reset in the gap, nothing says when: count on from its start.
     room = np.where(right >= left, right - left, np.where(np.isnan(right), np.inf, end - start))
     rise = (guess - start).clip(0, room)
+    if not forecast:
+        # Neighbouring windows meet on the straight line, so the count never falls between them.
+        # Until a gap's end is in sight that line is level: any rise might overshoot.
+        line = straight_line(straight)
+        floor, ceiling = line[:, [max(own.start - 1, 0)]], line[:, [own.stop - 1]]
+        rise[0] = rise[0].clip(floor - start, ceiling - start).clip(0, room)
+        if len(rise) > 1:
+            rise[1], rise[2] = np.minimum(rise[1], rise[0]), np.maximum(rise[2], rise[0])
     gap = np.isnan(column[:, own])
     for step in range(1, rise.shape[2]):
         earlier = np.where(gap[:, step] & gap[:, step - 1], rise[:, :, step - 1], 0)

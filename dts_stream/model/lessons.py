@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from dts_stream.model import diffusion, masks
-from dts_stream.model.cells import CLASSES
-from dts_stream.model.frame import CORE, PAST, SPAN, Frame
+from dts_stream.model.calibration import COVER, Marks, trust, widen
+from dts_stream.model.frame import CORE, DAY_MS, PAST, SPAN, Frame
 from dts_stream.model.group import Group
 from dts_stream.model.guided import Chain, GuidedModel
 from dts_stream.model.history import History
 
-COVER = 0.9
-_BATCH_ROWS = 192  # spans times channels
-_NOISED_EVERY = 6
+_BATCH_ROWS = 128  # spans times channels
+_NOISED = 0.12
 _RECONSTRUCTION = 0.02
-_BETA = 0.5
+_MISDATED = 0.04
+_ENOUGH_DAYS, _ENOUGH_ROWS = 14, 4000
 
 
 @dataclass(frozen=True)
@@ -28,22 +28,11 @@ class _Batch:
     known: Tensor
     wanted: Tensor
     pattern: Tensor  # (batch,)
-
-
-@dataclass(frozen=True)
-class _Marks:
-    """The held-out cells of one group; `truth` and `value` are departures from the line."""
-
-    truth: Tensor
-    value: Tensor
-    reach: Tensor
-    channel: Tensor
-    gap_class: Tensor
-    pattern: Tensor
+    start: Tensor
 
 
 class GuidedLessons:
-    rate, decay, memory, patience = 4e-3, 0.05, 0.995, 8
+    rate, decay, memory, patience = 4e-3, 0.05, 0.999, 8
 
     def __init__(
         self, model: GuidedModel, history: History, rng: np.random.Generator, effort: float
@@ -51,7 +40,10 @@ class GuidedLessons:
         """`effort`, up to 1, is the share of the usual closed-form work that there is time for."""
         self.model, self.history, self.rng, self.effort = model, history, rng, effort
         self.groups = model.each_group()
-        self.count, self.exams = 0, list[_Batch]()
+        days = history.steps * self.groups[0].framer.step_ms / DAY_MS
+        # From 0 to 1: how much of life the history has seen.
+        self.experience = min(days / _ENOUGH_DAYS, len(history.rows[False]) / _ENOUGH_ROWS, 1.0)
+        self.exams: list[_Batch] = []
 
     def begin(self, device: torch.device) -> None:
         share = self.effort / len(self.groups) ** 0.5
@@ -61,19 +53,23 @@ class GuidedLessons:
         # More spans than about one for each held-out row would only repeat them.
         spans = min(len(self.history.rows[True]) + 64, max(int(1024 * share), 96))
         self.exams = [
-            self._draw(group, min(spans, 256), held_out=True)
+            self._draw(self.rng, group, min(spans, 256), held_out=True)
             for group in self.groups
             for _ in range(-(-spans // 256))
         ]
 
-    def loss(self) -> Tensor:
-        self.count += 1
-        group = self.groups[self.rng.integers(len(self.groups))]
-        batch = self._draw(group, max(_BATCH_ROWS // len(group.members), 16), held_out=False)
-        if self.count % _NOISED_EVERY:
+    def matrices(self) -> list[Tensor]:
+        """The hidden layers' weights. Those that start near zero are outputs, or gates."""
+        layers = (part for part in self.model.modules() if isinstance(part, torch.nn.Linear))
+        return [layer.weight for layer in layers if layer.weight.abs().max() > 0.05]
+
+    def loss(self, rng: np.random.Generator) -> Tensor:
+        group = self.groups[rng.integers(len(self.groups))]
+        batch = self._draw(rng, group, max(_BATCH_ROWS // len(group.members), 12), held_out=False)
+        if rng.random() > _NOISED:
             chain, departure = self.model.run(group, batch.frame, batch.wanted)
         else:
-            chain, departure = self._denoise(batch)
+            chain, departure = self._denoise(rng, batch)
         index, reach = chain.cells.index, chain.predictions[-1].reach
         value, truth = departure.take(index), batch.truth.take(index)
         cost = (value - truth).abs()
@@ -87,12 +83,12 @@ class GuidedLessons:
         # pattern a like say, and keep a few wild cells from drowning the rest.
         pattern = batch.pattern[index // batch.truth[0].numel()]
         size = size + 0.05 * size.mean()
-        weight = size**-_BETA
+        weight = size.rsqrt()
         total = weight.new_zeros(masks.PATTERNS).index_add_(0, pattern, weight * size)
         share = torch.bincount(batch.pattern, minlength=masks.PATTERNS) / len(batch.pattern)
         loss = (cost * weight * (share / total.clamp(min=1e-9))[pattern]).sum() * 4
         for prediction in chain.predictions:
-            error = (prediction.clean.mean(0) - chain.line - batch.truth) * batch.known
+            error = (prediction.clean - chain.line - batch.truth) * batch.known
             error = error / batch.frame.spread
             loss = loss + _RECONSTRUCTION * (
                 diffusion.reconstruction_loss(error, self.model.recipe.fourier).log1p().mean()
@@ -111,36 +107,45 @@ class GuidedLessons:
     def finish(self) -> None:
         """Set how far to trust the model over the line, and how wide the intervals must be."""
         for group in self.groups:
-            sheets = [vars(self._mark(exam)) for exam in self.exams if exam.group is group]
-            marks = _Marks(**{key: torch.cat([one[key] for one in sheets]) for key in sheets[0]})
-            group.trust.copy_(_trust(marks, len(group.members)))
-            group.widen.copy_(_widen(marks, len(group.members)))
+            sheets = [self._mark(exam) for exam in self.exams if exam.group is group]
+            marks = Marks(*map(torch.cat, zip(*sheets, strict=True)))
+            group.trust.copy_(trust(marks, len(group.members), self.experience))
+            group.widen.copy_(widen(marks))
 
-    def _draw(self, group: Group, count: int, held_out: bool) -> _Batch:
+    def _draw(self, rng: np.random.Generator, group: Group, count: int, held_out: bool) -> _Batch:
         span = range(CORE // 4 - SPAN, CORE // 4)
-        values, start, usable = self.history.draw(self.rng, count, span, held_out)
-        hidden, scored, pattern = masks.cut(self.rng, count, len(group.members))
+        values, start, usable = self.history.draw(rng, count, span, held_out)
+        hidden, scored, pattern = masks.cut(rng, count, len(group.members))
         device = group.links.device
         values = np.ascontiguousarray(values[..., group.members].transpose(0, 2, 1))
-        truth, start, usable, hidden, scored, pattern = (
+        if not held_out:
+            values = masks.roughen(rng, values, 0.03 + 0.3 * (1 - self.experience))
+            # Routines change, so the network must learn to check the calendar against the span.
+            start += rng.integers(10_000, size=count) * (rng.random(count) < _MISDATED)
+        truth, hide, use, score, patterns, first = (
             torch.from_numpy(array).to(device)
-            for array in (values, start, usable, hidden, scored, pattern)
+            for array in (values, hidden, usable, scored, pattern, start)
         )
-        frame = group.framer(truth.masked_fill(hidden, torch.nan), start)
+        frame = group.framer(truth.masked_fill(hide, torch.nan), first)
+        if not held_out:
+            # Levels drift, so the network must not lean on their exact values.
+            frame.level.add_(0.3 * diffusion.white(rng, frame.level))
         truth = frame.to_local(truth[..., PAST:]) - frame.line[..., PAST:]
-        known = ~truth.isnan() & usable[:, None, PAST:] & (frame.before >= 0)
-        return _Batch(group, frame, truth.where(known, 0), known, known & scored[:, None], pattern)
+        known = ~truth.isnan() & use[:, None, PAST:] & (frame.before >= 0)
+        return _Batch(
+            group, frame, truth.where(known, 0), known, known & score[:, None], patterns, first
+        )
 
-    def _denoise(self, batch: _Batch) -> tuple[Chain, Tensor]:
+    def _denoise(self, rng: np.random.Generator, batch: _Batch) -> tuple[Chain, Tensor]:
         """The usual diffusion task, which sample paths need: the truth under random noise."""
         chain = Chain(self.model, batch.group, batch.frame, batch.wanted)
-        noise = chain.noise(torch.randn_like(batch.truth))
+        noise = chain.guidance.noise(diffusion.white(rng, batch.truth))
         guess = chain(noise, noise.new_ones(1)).detach()
-        level = 0.05 + 0.85 * torch.rand(len(noise), device=noise.device)
+        level = noise.new_tensor(rng.uniform(0.05, 0.9, len(noise)))
         state = diffusion.add_noise(batch.truth.where(batch.known, guess), noise, level)
         return chain, chain(state, level)
 
-    def _mark(self, exam: _Batch) -> _Marks:
+    def _mark(self, exam: _Batch) -> Marks:
         chain, departure = self.model.run(exam.group, exam.frame, exam.wanted)
         index, reach = chain.cells.index, chain.predictions[-1].reach
         row, channels = index // CORE, exam.truth.shape[1]
@@ -151,35 +156,6 @@ class GuidedLessons:
             row % channels,
             chain.cells.gap_class,
             exam.pattern[row // channels],
+            exam.start[row // channels] + index % CORE,
         )
-        return _Marks(*(column.cpu() for column in columns))
-
-
-def _trust(marks: _Marks, channels: int) -> Tensor:
-    """The share of its departure from the line that did best, by channel and class of gap."""
-    shares = torch.linspace(0, 1, 11)
-    errors = (marks.value[:, None] * shares - marks.truth[:, None]).abs()
-    table = torch.zeros(channels * CLASSES, len(shares))
-    table.index_add_(0, marks.channel * CLASSES + marks.gap_class, errors)
-    table = table.view(channels, CLASSES, -1)
-    # Each class borrows evidence from the channel's others. With none at all, the line wins.
-    table = table + 0.3 * table.sum(1, keepdim=True)
-    return shares[table.argmin(-1)]
-
-
-def _widen(marks: _Marks, channels: int) -> Tensor:
-    """Factors on the intervals that cover COVER of the held-out cells in each class of gap."""
-    error = marks.truth - marks.value
-    need = torch.maximum(-error / marks.reach[:, 0], error / marks.reach[:, 1])
-
-    def factor(chosen: Tensor, evidence: int) -> Tensor:
-        """Drawn toward 1 where there are few cells."""
-        if not chosen.any():
-            return torch.ones(())
-        count = chosen.sum()
-        return need[chosen].quantile(COVER).clamp(0.2, 20) ** (count / (count + evidence))
-
-    overall = factor(need >= 0, 10)
-    need = need / overall
-    by_class = torch.stack([factor(marks.gap_class == n, 500) for n in range(CLASSES)])
-    return (overall * by_class).expand(channels, -1)
+        return Marks(*(column.cpu() for column in columns))

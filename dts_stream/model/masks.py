@@ -11,7 +11,7 @@ NEAR, FAR = 16, 48  # the two horizons that the model forecasts in one call
 
 
 def cut(rng: np.random.Generator, count: int, channels: int) -> tuple[np.ndarray, ...]:
-    """Cells to hide (batch, channel, SPAN), steps to score (batch, CORE), and each one's pattern."""
+    """Cells to hide (batch, channel, SPAN), steps to score (batch, CORE), and the patterns."""
     pattern = np.searchsorted(np.cumsum(_SHARES), (np.arange(count) + rng.random()) / count)
     pattern = pattern.clip(max=PATTERNS - 1)
     kind = pattern[:, None, None]
@@ -46,3 +46,21 @@ def cut(rng: np.random.Generator, count: int, channels: int) -> tuple[np.ndarray
         ahead[:, 0] > 0, core >= CORE - ahead[:, 0], (core >= 12) & (core < CORE - 12)
     )
     return hidden, scored, pattern
+
+
+def roughen(rng: np.random.Generator, values: np.ndarray, share: float) -> np.ndarray:
+    """Add noise, jitter or spikes to a few channels of spans (batch, channel, SPAN).
+
+    Sensors age and conditions change, and a short history shows too little of that.
+    """
+    rows = np.nonzero(rng.random(values.shape[:2]) < share)
+    chosen = values[rows]
+    count = len(chosen)
+    size = np.nan_to_num(np.abs(np.diff(chosen))).mean(1, keepdims=True)
+    noise = rng.standard_t(rng.uniform(2, 8, (count, 1)), chosen.shape)
+    memory = rng.choice([0, 0.5, 0.8, 0.95], (count, 1))
+    spectrum = np.fft.rfft(noise) / (1 - memory * np.exp(-2j * np.pi * np.fft.rfftfreq(SPAN)))
+    onset = rng.integers(-SPAN, SPAN, (count, 1))
+    noise = np.fft.irfft(spectrum, SPAN) * (np.arange(SPAN) >= onset)
+    values[rows] = chosen + noise * size * np.exp(rng.uniform(-1, 2, (count, 1)))
+    return values

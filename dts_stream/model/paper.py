@@ -15,7 +15,7 @@ from dts_stream.windows.gaps import straight_line
 
 # The paper maps the training range to [-1, 1]; so many deviations do alike, and ignore outliers.
 _DEVIATIONS = 3
-_BATCH = 64
+_BATCH = 32
 
 
 class PaperModel(nn.Module):
@@ -97,10 +97,14 @@ class PaperLessons:
 
     def begin(self, device: torch.device) -> None:
         self.model.to(device)
-        self.exam = self._draw(256, held_out=True)
+        self.exam = self._draw(self.rng, 256, held_out=True)
 
-    def loss(self) -> Tensor:
-        return self._loss(*self._draw(_BATCH, held_out=False))
+    def matrices(self) -> list[Tensor]:
+        """None: the paper trains with Adam alone."""
+        return []
+
+    def loss(self, rng: np.random.Generator) -> Tensor:
+        return self._loss(*self._draw(rng, _BATCH, held_out=False))
 
     def examine(self) -> float:
         return float(self._loss(*self.exam))
@@ -108,20 +112,17 @@ class PaperLessons:
     def finish(self) -> None:
         """The paper calibrates nothing."""
 
-    def _draw(self, count: int, held_out: bool) -> tuple[Tensor, ...]:
+    def _draw(self, rng: np.random.Generator, count: int, held_out: bool) -> tuple[Tensor, ...]:
         """Gaps are bridged by a line in the input, and left out of the loss."""
         length = self.model.length
-        span = range(-length // 2, length // 2)
-        values, _, usable = self.history.draw(self.rng, 4 * count, span, held_out)
-        fullest = np.argsort(np.isnan(values).all(axis=2).sum(axis=1), kind="stable")[:count]
-        values, usable = values[fullest], usable[fullest]
+        values, _, usable = self.history.draw(rng, count, range(length), held_out, whole=True)
         clean, known = (
             torch.from_numpy(array).to(self.model.unit.device).mT
             for array in (straight_line(values), ~np.isnan(values) & usable[..., None])
         )
         clean = self.model.scaled(clean).nan_to_num(0)
-        level = torch.randint(1, diffusion.STEPS + 1, (count,), device=clean.device)
-        return clean, known, torch.randn_like(clean), level / diffusion.STEPS
+        level = clean.new_tensor(rng.integers(1, diffusion.STEPS + 1, count))
+        return clean, known, diffusion.white(rng, clean), level / diffusion.STEPS
 
     def _loss(self, clean: Tensor, known: Tensor, noise: Tensor, level: Tensor) -> Tensor:
         error = self.model.denoise(diffusion.add_noise(clean, noise, level), level) - clean

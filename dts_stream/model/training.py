@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -17,10 +17,13 @@ from dts_stream.model.history import History
 from dts_stream.model.imputer import Imputer, build, pick_device
 from dts_stream.model.lessons import GuidedLessons
 from dts_stream.model.masks import NEAR
+from dts_stream.model.optimiser import Optimiser
 from dts_stream.model.paper import PaperLessons
+from dts_stream.model.threads import cores
 from dts_stream.windows.batch import Series
 
 _WARM_UP = 30
+_BATCHES_A_STEP = 2  # whatever the number of cores, so that a seed means the same everywhere
 
 
 def train(
@@ -58,17 +61,17 @@ def train(
             progress(min(share, 1.0))
         return share
 
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        model, rng = build(info), np.random.default_rng(seed)
+    target = pick_device(device)
+    with cores(target) as each:
+        model, rng = build(info, seed), np.random.default_rng(seed)
         effort = min(budget_s / 20, (max_steps or np.inf) / 1000, 1.0)
         lessons = (
             GuidedLessons(model, data, rng, effort)
             if isinstance(model, GuidedModel)
             else PaperLessons(model, data, rng, effort)
         )
-        lessons.begin(pick_device(device))
-        steps, score = _descend(lessons, spent, budget_s)
+        lessons.begin(target)
+        steps, score = _descend(lessons, spent, budget_s, each)
     if progress:
         progress(1.0)
     info = msgspec.structs.replace(
@@ -80,7 +83,10 @@ def train(
 
 
 def _descend(
-    lessons: GuidedLessons | PaperLessons, spent: Callable[[int], float], budget_s: float
+    lessons: GuidedLessons | PaperLessons,
+    spent: Callable[[int], float],
+    budget_s: float,
+    each: Callable[..., Iterator],
 ) -> tuple[int, float]:
     """Leave the best weights in the model; return their step and their held-out score.
 
@@ -88,20 +94,21 @@ def _descend(
     is a running average of the weights. So a longer run only adds candidates to a shorter one's.
     """
     model = lessons.model
-    weights = list(model.parameters())
+    weights: list[torch.Tensor] = list(model.parameters())
     average = [weight.detach().clone() for weight in weights]
-    optimiser = torch.optim.AdamW(
-        weights, lessons.rate, betas=(0.9, 0.98), weight_decay=lessons.decay, fused=True
-    )
+    optimiser = Optimiser(weights, lessons.matrices(), lessons.decay)
+
+    streams = lessons.rng.spawn(_BATCHES_A_STEP)
+
+    def gradients(rng: np.random.Generator) -> Sequence[torch.Tensor]:
+        return torch.autograd.grad(lessons.loss(rng), weights, materialize_grads=True)
 
     @torch.no_grad()
     def examine(candidate: list[torch.Tensor]) -> float:
         live = copy.deepcopy([weight.data for weight in weights])
         torch._foreach_copy_(weights, candidate)
-        model.eval()
         score = lessons.examine()
         torch._foreach_copy_(weights, live)
-        model.train()
         return score
 
     started = time.monotonic()
@@ -110,22 +117,20 @@ def _descend(
     step, exam_at, stalled, over = 0, 100, 0, spent(0) + reserve >= 1
     while not over and stalled < lessons.patience:
         step += 1
-        optimiser.param_groups[0]["lr"] = lessons.rate * min(step / _WARM_UP, 1)
-        optimiser.zero_grad()
-        lessons.loss().backward()
+        for weight, *parts in zip(weights, *each(gradients, streams), strict=True):
+            weight.grad = torch.stack(parts).mean(0)
         if torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
-            optimiser.step()
+            optimiser.step(lessons.rate * min(step / _WARM_UP, 1))
         with torch.no_grad():
             torch._foreach_lerp_(average, weights, max(1 - lessons.memory, 8 / (step + 8)))
         over = spent(step) + reserve >= 1
         if step == exam_at or over:
-            exam_at += min(exam_at // 2, 400)
+            exam_at += min(exam_at // 2, 600)
             score = examine(average)
             stalled += 1
             if score < best_score:
                 best, best_score, best_step, stalled = copy.deepcopy(average), score, step, 0
     with torch.no_grad():
         torch._foreach_copy_(weights, best)
-        model.eval()
         lessons.finish()
     return best_step, best_score

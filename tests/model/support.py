@@ -1,0 +1,51 @@
+import numpy as np
+
+from dts_stream import plant
+from dts_stream.filling import fill_spans
+from dts_stream.model.training import train
+from dts_stream.windows.batch import Layout, Series, Spans
+from dts_stream.windows.gaps import straight_line
+
+LAYOUT = Layout(192, 32, 16)
+OWN = LAYOUT.own
+
+
+def fit(values, steps=60, **options):
+    """A model of one series, or of a list of them."""
+    many = values if isinstance(values, list) else [values]
+    history = [Series(f"s{n}", plant.FIRST_STEP, one) for n, one in enumerate(many)]
+    names = [f"c{n}" for n in range(many[0].shape[1])]
+    return train(history, names, plant.STEP_MS, max_steps=steps, budget_s=600, **options)
+
+
+def spans_of(values):
+    """Every whole window of a series that starts where the plant does."""
+    offsets = np.arange(0, len(values) - LAYOUT.span + 1, LAYOUT.window)
+    cut = values[offsets[:, None] + np.arange(LAYOUT.span)]
+    return Spans(LAYOUT, plant.FIRST_STEP + LAYOUT.context + offsets, cut)
+
+
+def with_gaps(values, seed=0):
+    """Scattered gaps, and an outage of 10 steps in each channel now and then."""
+    rng = np.random.default_rng(seed)
+    hidden = rng.random(values.shape) < 0.1
+    hidden |= (rng.random((len(values), values.shape[1])) < 0.1).repeat(10, axis=0)[: len(values)]
+    return np.where(hidden, np.nan, values)
+
+
+def fill(model, values):
+    filled = fill_spans(model, spans_of(values), max_gap=48)
+    assert not any(filled.fallback)
+    return filled.estimate
+
+
+def versus_line(model, truth, gappy=None):
+    """Each channel's error over the straight line's, and the share that the intervals cover."""
+    gappy = with_gaps(truth) if gappy is None else gappy
+    estimate, wanted = fill(model, gappy), spans_of(truth).values[:, OWN]
+    line, hidden = straight_line(spans_of(gappy).values)[:, OWN], ~np.isnan(estimate.lo)
+    ours, theirs = (
+        np.where(hidden, np.abs(guess - wanted), 0).sum((0, 1)) for guess in (estimate.value, line)
+    )
+    covered = ((estimate.lo <= wanted) & (wanted <= estimate.hi))[hidden].mean()
+    return (ours + 1e-9) / (theirs + 1e-9), covered

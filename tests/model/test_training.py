@@ -1,0 +1,83 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from dts_stream import plant
+from dts_stream.config.channels import ChannelConfig
+from dts_stream.errors import DtsError
+from dts_stream.model.imputer import Imputer
+from tests.model.support import fill, fit, versus_line, with_gaps
+
+GAPPY = with_gaps(plant.simulate(400, 3))
+
+
+def test_on_a_random_walk_the_model_keeps_to_the_line():
+    history, later = np.random.default_rng(0).standard_t(3, (2, 3000, 3)).cumsum(axis=1)
+    ratios, covered = versus_line(fit(history[:600], 100), later)
+    assert ratios.max() < 1.04
+    assert covered > 0.84
+
+
+@pytest.mark.parametrize("rows", [16, 60])
+def test_a_very_short_history_is_still_safe(rows):
+    ratios, covered = versus_line(fit(plant.simulate(rows), 30), plant.simulate(1000, 1))
+    assert ratios.max() < 1.1
+    assert covered > 0.7
+
+
+def test_history_that_is_half_gaps_is_enough():
+    history = plant.simulate(3000)
+    history[np.random.default_rng(0).random(history.shape) < 0.5] = np.nan
+    assert versus_line(fit(history), plant.simulate(1000, 1))[0].mean() < 0.85
+
+
+def test_bad_training_input_names_its_cause():
+    with pytest.raises(DtsError, match="16 rows"):
+        fit(plant.simulate(5))
+    with pytest.raises(DtsError, match="'wind'"):
+        fit(plant.simulate(50), kinds={"wind": ChannelConfig("angle")})
+
+
+def test_a_saved_model_gives_the_same_fills_and_loads_once(tmp_path):
+    model = fit(plant.simulate(500), 5)
+    model.save(tmp_path / "model")
+    loaded = Imputer.load(tmp_path / "model")
+    assert loaded is Imputer.load(tmp_path / "model")
+    assert loaded.info == model.info
+    np.testing.assert_allclose(fill(loaded, GAPPY).hi, fill(model, GAPPY).hi, rtol=1e-6)
+
+
+def test_saving_never_overwrites_other_files(imputer, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for target in (tmp_path, tmp_path / "notes.txt"):
+        with pytest.raises(DtsError, match="not a model folder"):
+            imputer.save(target)
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.json", "{", "damaged"),
+        ("model.json", json.dumps({"format": 99}), "upgrade"),
+        ("weights.safetensors", "cut short", "damaged"),
+        ("weights.safetensors", None, "not a model folder"),
+    ],
+)
+def test_a_broken_folder_is_refused(model_dir, tmp_path, name, content, message):
+    copy = shutil.copytree(model_dir, tmp_path / "copy")
+    (copy / name).write_text(content) if content else (copy / name).unlink()
+    with pytest.raises(DtsError, match=message):
+        Imputer.load(copy)
+
+
+def test_the_model_needs_neither_beam_nor_kafka():
+    script = (
+        "import sys, dts_stream.filling, dts_stream.model.training;"
+        "print({'apache_beam', 'kafka', 'click', 'prometheus_client', 'pandas'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
