@@ -83,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scoreboard", type=Path)
     parser.add_argument("variants", nargs="*", default=list(VARIANTS))
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=600)
     options = parser.parse_args()
     sys.path.insert(0, str(options.scoreboard))
     import cases

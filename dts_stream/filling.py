@@ -111,7 +111,8 @@ def _run(
         try:
             result.put(rows, model(rows))
             sound = np.isfinite(result.value) & np.isfinite(result.lo) & np.isfinite(result.hi)
-            rows = np.flatnonzero((wanted & ~sound).any(axis=(1, 2)))
+            broken = ~np.isfinite(result.strength + result.residual)
+            rows = np.flatnonzero((wanted & ~sound).any(axis=(1, 2)) | broken)
             reason = "the model gave a value that is not finite"
         except Exception as error:
             reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]

@@ -64,12 +64,13 @@ class Chain:
         cells, reach = self.cells, self.predictions[-1].reach
         if reach is None:
             reach = cells.unit[:, None].expand(-1, 2)
-        channel = cells.index // CORE % self.line.shape[1]
-        raw = departure.take(cells.index)
-        value, reach = (
-            raw * self.group.trust[channel, cells.gap_class],
-            reach * self.group.widen[cells.gap_class, None],
+        row, raw = cells.index // CORE, departure.take(cells.index)
+        # A channel that has not moved in the whole span, such as a stuck sensor, stays put.
+        stuck = (self.frame.travel[..., -1].take(row) == 0) & (
+            self.frame.after.take(cells.index) < SPAN
         )
+        value = raw * self.group.trust[row % self.line.shape[1], cells.gap_class] * ~stuck
+        reach = reach * self.group.widen[cells.gap_class, None]
         lo, hi = raw - reach[:, 0], raw + reach[:, 1]
         return torch.stack([value, torch.minimum(lo, value), torch.maximum(hi, value)])
 

@@ -50,6 +50,13 @@ def test_a_channel_absent_from_a_whole_window_follows_the_others(imputer):
     assert np.abs(value - truth[:, OWN]).mean() < 0.5 * np.abs(held - truth[:, OWN]).mean()
 
 
+def test_a_stuck_sensor_is_not_given_the_movement_of_its_neighbours(imputer):
+    truth = TRUTH.copy()
+    truth[:, 2] = 11.5
+    value = fill(imputer, with_gaps(truth)).value[..., 2]
+    assert (value == 11.5).mean() > 0.99
+
+
 def test_batch_neighbours_change_nothing(imputer):
     spans = spans_of(GAPPY)
     spans.values[1::2] *= 1e6
@@ -121,7 +128,8 @@ def test_the_parts_sum_to_the_value_and_recover_what_was_planted(imputer):
         40 + 0.1 * time * [1, -1, 2, 0.5],
         3 * np.sin(2 * np.pi * time / 16 + [0, 1, 2, 3]),
     )
-    values = with_gaps(trend + season + np.random.default_rng(0).normal(0, 0.1, trend.shape))
+    values = trend + season + np.random.default_rng(0).normal(0, 0.1, trend.shape)
+    values[::9] = np.nan
     estimate = fill_spans(imputer, spans_of(values), 48, parts=True).estimate
     np.testing.assert_allclose(estimate.parts.sum(-1), estimate.value, rtol=1e-12)
     assert np.abs(estimate.parts[0, ..., 0] - trend[OWN]).mean() < 0.4
