@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import signal
 import sys
 
 import click
@@ -32,6 +33,8 @@ def cli() -> None:
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
+    # Unwind as for Ctrl-C, so that no half-written file stays behind.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         cli(prog_name="dts-stream")
     except (DtsError, OSError) as error:

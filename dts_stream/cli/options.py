@@ -130,6 +130,8 @@ def config_options(*groups: Options) -> Callable[[Command], Command]:
         def gathered(config_path: Path | None, **given: Any) -> None:
             windows = {key: given.pop(key, None) for key in WindowConfig.__struct_fields__}
             channels = dict(map(_parse_kind, given.pop("kind", ())))
+            if channels and given.get("model"):
+                raise click.UsageError("--kind applies to training; a model keeps its own kinds")
             kafka = {"bootstrap_servers": given.pop("bootstrap_servers", None)}
             topic = {"topic": given.pop("input_topic", None)}
             config = load_config(

@@ -125,3 +125,10 @@ def test_ctrl_c_leaves_the_old_output_and_nothing_else(source, model_dir, monkey
     result = CliRunner().invoke(cli, ["fill", str(source), f"--model={model_dir}", f"--out={out}"])
     assert result.exit_code == 1
     assert (out.read_text(), sorted(source.parent.iterdir())) == ("old", [source, out])
+
+
+def test_a_kind_is_not_silently_ignored_beside_a_model(source, model_dir):
+    given = [str(source), f"--model={model_dir}", f"--out={source.with_name('out.csv')}"]
+    result = CliRunner().invoke(cli, ["fill", *given, "--kind", "flow=gauge:0:"])
+    assert result.exit_code == 2
+    assert "--kind applies to training" in result.stderr
