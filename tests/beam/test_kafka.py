@@ -19,6 +19,7 @@ from dts_stream.monitoring import export
 from dts_stream.stream.clients import Publisher
 from dts_stream.stream.commits import read_commit
 from tests.beam.support import assert_same, committed, gappy, revisions
+from tests.services import unavailable
 from tests.stream.checks import given, measurements, messages, scrape, succeed
 
 pytestmark = pytest.mark.kafka
@@ -169,8 +170,9 @@ def test_no_secret_is_in_the_job_graph(topics, model_dir, monkeypatch):
     assert b"KAFKA_PASSWORD" in b"".join(opened) and b"correct-horse" not in b"".join(opened)
 
 
-@pytest.mark.skipif(not shutil.which("prism"), reason="prism is not on the PATH")
 def test_prism_runs_the_pipeline(topics, beam_run):
+    if not shutil.which("prism"):
+        unavailable("prism is not on the PATH")
     topics, sent = topics(2), gappy(SERIES, range(100))
     topics.send(sent)
     beam_run(topics.config(), runner="prism")
