@@ -10,6 +10,7 @@ import pandas as pd
 from dts_stream.backtest.trial import Trial
 from dts_stream.formats.files.cells import quoted
 from dts_stream.model.folder import Channel
+from dts_stream.model.kinds import nearest_turn
 
 SCHEMA = 1
 METHODS = {"model": "dts-stream", "linear": "linear", "last": "last value", "seasonal": "seasonal"}
@@ -120,14 +121,11 @@ class Scores:
 
 def _errors(tested: pd.DataFrame, channels: Sequence[Channel], scale: np.ndarray) -> pd.DataFrame:
     at = tested["channel"].to_numpy()
-    turn = np.array([c.period if c.kind == "angle" else np.nan for c in channels])[at]
-    errors = tested.copy()
+    errors, turn = tested.copy(), np.array([channel.turn for channel in channels])[at]
+    truth = {method: nearest_turn(tested["truth"], tested[method], turn) for method in METHODS}
     for method in METHODS:
-        error = (tested[method] - tested["truth"]).abs()
-        errors[method] = np.fmin(error, np.minimum(error % turn, -error % turn)) / scale[at]
-    above, width = tested["truth"] - tested["lo"], tested["hi"] - tested["lo"]
-    around = (above % turn <= width % turn) | (width >= turn)
-    errors["covered"] = above.between(0, width) | around
+        errors[method] = (tested[method] - truth[method]).abs() / scale[at]
+    errors["covered"] = truth["model"].between(tested["lo"], tested["hi"])
     errors["channel"] = pd.Categorical.from_codes(at, [channel.name for channel in channels])
     return errors
 

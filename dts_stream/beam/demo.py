@@ -20,6 +20,7 @@ from dts_stream.errors import DtsError
 from dts_stream.formats.files.dataset import Dataset, read_frame
 from dts_stream.formats.files.grid import Grid
 from dts_stream.formats.files.options import ReadOptions
+from dts_stream.model.kinds import nearest_turn
 
 if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
@@ -43,6 +44,7 @@ def simulated_plant() -> Dataset:
 class Outcome:
     messages: int
     cells: pd.DataFrame  # a row for each value of each window, with its `truth` and `linear` fill
+    turns: dict[str, float]
 
     def as_text(self) -> str:
         cells = self.cells
@@ -56,7 +58,7 @@ class Outcome:
                 f"out. Of {len(measured):,} measured values, "
                 f"{(measured['value'] != measured['truth']).sum()} changed.",
                 *_examples(cells, tested),
-                _errors(tested),
+                _errors(tested, self.turns),
             ]
         )
 
@@ -86,7 +88,8 @@ def stream(model: "Imputer", data: Dataset, later: np.ndarray) -> Outcome:
         windows = msgspec.json.Decoder().decode_lines(Path(scratch, "windows").read_bytes())
     windows.sort(key=lambda window: (window["id"], window["revision"]))
     latest = {window["id"]: window for window in windows}.values()
-    return Outcome(len(messages), pd.concat(_cells(w, data, truth, gappy) for w in latest))
+    cells = pd.concat(_cells(window, data, truth, gappy) for window in latest)
+    return Outcome(len(messages), cells, {c.name: c.turn for c in model.info.columns})
 
 
 def _cells(window: dict[str, Any], data: Dataset, truth: Grid, gappy: Grid) -> pd.DataFrame:
@@ -130,12 +133,13 @@ def _examples(cells: pd.DataFrame, tested: pd.DataFrame) -> list[str]:
     return tables
 
 
-def _errors(tested: pd.DataFrame) -> str:
-    truth = tested["truth"]
+def _errors(tested: pd.DataFrame, turns: dict[str, float]) -> str:
+    turn = tested["channel"].map(turns).astype(float)
+    truth, by_line = (nearest_turn(tested["truth"], tested[by], turn) for by in ("value", "linear"))
     each = pd.DataFrame(
         {
             "dts-stream": (tested["value"] - truth).abs(),
-            "linear": (tested["linear"] - truth).abs(),
+            "linear": (tested["linear"] - by_line).abs(),
             "in 90% band": truth.between(tested["lo"], tested["hi"]),
         }
     )

@@ -1,6 +1,6 @@
 """The `[channels.NAME]` sections: what training is told about a channel, and the model keeps."""
 
-from math import inf
+from math import inf, nan
 from typing import Literal
 
 from dts_stream.config.base import Section
@@ -18,6 +18,11 @@ class ChannelConfig(Section, frozen=True):
     @property
     def bounds(self) -> tuple[float, float]:
         return -inf if self.min is None else self.min, inf if self.max is None else self.max
+
+    @property
+    def turn(self) -> float:
+        """An angle's period, and NaN for any other kind."""
+        return self.period if self.kind == "angle" else nan
 
     def __post_init__(self) -> None:
         if not self.bounds[0] < self.bounds[1]:

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -72,6 +73,11 @@ def plausible(windows: np.ndarray, channels: Sequence[Channel]) -> np.ndarray:
             column[:] = states[np.searchsorted((states[1:] + states[:-1]) / 2, column)]
         column[:] = column.clip(0 if channel.rests_at_zero else -np.inf).clip(*channel.bounds)
     return windows
+
+
+def nearest_turn(truth: Any, guess: Any, turn: Any) -> Any:
+    """For scoring: the truth, with each angle moved by whole turns to lie nearest the guess."""
+    return truth + np.nan_to_num(turn * np.round((guess - truth) / turn))
 
 
 def _neighbours(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,14 +4,13 @@ import threading
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dts_stream.config.channels import ChannelConfig
 from dts_stream.filling import Flag, fill_spans
+from dts_stream.model.kinds import nearest_turn
 from dts_stream.monitoring import metrics
 from dts_stream.windows.batch import Layout, Spans
 from dts_stream.windows.gaps import straight_line
@@ -74,22 +73,13 @@ def _score(model: "Imputer", spans: Spans, seeds: tuple[int, ...], max_gap: int)
         spread = np.ma.masked_invalid(spans.values).std(axis=1, keepdims=True).filled(0)
         moves = np.fmax.reduce(spans.values, axis=1) > np.fmin.reduce(spans.values, axis=1)
         guesses = np.stack([estimate.value, straight_line(values)[:, own]])
-        truths = _nearest_turn(truth, guesses, model.info.columns)
+        truths = nearest_turn(truth, guesses, np.array([c.turn for c in model.info.columns]))
         ours, line = np.abs(guesses - truths) / spread
         scored = hidden & moves[:, None] & (filled.flags == Flag.IMPUTED) & np.isfinite(ours + line)
     inside = (estimate.lo <= truths[0]) & (truths[0] <= estimate.hi)
     totals = [np.where(scored, cells, 0).sum(axis=(0, 1)) for cells in (1, inside, ours, line)]
     for channel, *sums in zip(model.info.channels, *(t.tolist() for t in totals), strict=True):
         metrics.audited(channel, *sums)
-
-
-def _nearest_turn(
-    truth: np.ndarray, guess: np.ndarray, kinds: Sequence[ChannelConfig]
-) -> np.ndarray:
-    """The truth, with each angle moved by whole turns to lie nearest the guess."""
-    period = np.array([channel.period for channel in kinds])
-    turned = truth + period * np.round((guess - truth) / period)
-    return np.where([channel.kind == "angle" for channel in kinds], turned, truth)
 
 
 def _gap(seed: int, window: int, channels: int) -> np.ndarray:
