@@ -72,7 +72,7 @@ def forecast_spans(model: "Imputer", spans: Spans, horizon: int, max_gap: int) -
     """Forecast from the step after the newest reading in each span."""
     layout = spans.layout
     stop = layout.span - (~np.isnan(spans.values)).any(axis=2)[:, ::-1].argmax(axis=1)
-    index = stop[:, None] + np.arange(-layout.context, 0)
+    index = stop[:, None] + np.arange(-layout.span, 0)
     history = spans.values[np.arange(len(spans))[:, None], index.clip(0)]
     history[index < 0] = np.nan
     return forecast_after(model, history, spans.start - layout.context + stop, horizon, max_gap)

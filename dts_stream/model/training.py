@@ -11,12 +11,11 @@ import torch
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.errors import DtsError
 from dts_stream.model.folder import PRESETS, ModelInfo, Recipe
-from dts_stream.model.frame import SPAN
+from dts_stream.model.frame import PAST
 from dts_stream.model.guided import GuidedModel
 from dts_stream.model.history import History
 from dts_stream.model.imputer import Imputer, build, pick_device
 from dts_stream.model.lessons import GuidedLessons
-from dts_stream.model.masks import NEAR
 from dts_stream.model.optimiser import Optimiser
 from dts_stream.model.paper import PaperLessons
 from dts_stream.model.threads import cores
@@ -49,7 +48,7 @@ def train(
     data = History(history, channels, kinds or {})
     info = ModelInfo(
         step_ms=step_ms,
-        context=SPAN - NEAR if recipe.preset == "default" else recipe.shape.length,
+        context=PAST + GuidedModel.margin if recipe.preset == "default" else recipe.shape.length,
         columns=data.columns,
         groups=data.groups(),
         recipe=recipe,

@@ -1,3 +1,5 @@
+"""Needs only torch, numpy, msgspec, safetensors and pytest, if run with `--noconftest`."""
+
 import numpy as np
 import pytest
 import torch
@@ -14,10 +16,11 @@ pytestmark = [
 TRUTH = plant.simulate(1500, 1)
 
 
-def test_cuda_agrees_with_the_cpu(model_dir):
+def test_cuda_agrees_with_the_cpu(tmp_path):
+    fit(plant.simulate(3000), 200, device="cpu").save(tmp_path)
     gappy, results = with_gaps(TRUTH), []
     for device in ("cpu", "cuda"):
-        model, spans = Imputer.load(model_dir, device=device), spans_of(gappy)
+        model, spans = Imputer.load(tmp_path, device=device), spans_of(gappy)
         filled, ahead = fill(model, gappy), forecast_spans(model, spans, 12, 48).estimate
         paths = model.paths(spans.values[:2], spans.start[:2], OWN, 2)
         results.append([filled.value, filled.lo, ahead.value, ahead.hi, paths, model.generate(2)])

@@ -81,7 +81,7 @@ def forecast_rows(
     """`horizon` steps from each `start`, knowing only what came before it."""
     if not 1 <= horizon <= MAX_STEPS:
         raise DtsError(f"horizon is {horizon}, but must be from 1 to {MAX_STEPS} steps")
-    context = Layout.of(config, model.info.context).context
+    context = Layout.of(config, model.info.context).span  # as much as a stream's forecast sees
     for chunk in _chunks(len(start), (context + horizon) * grid.values.shape[1], progress):
         history = grid.take(series[chunk], start[chunk] - context, context)
         ahead = forecast_after(model, history, start[chunk], horizon, config.max_gap)
