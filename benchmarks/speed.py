@@ -81,12 +81,13 @@ def model_alone() -> dict[str, Any]:
     model, device = trained(CHANNELS), pick_device()
     rows = 2 * MILLION if device.type == "cuda" else 256_000
     ours, paper = fill_rate(model, rows), fill_rate(trained(CHANNELS, "paper"), 2048, repeats=1)
+    # A batch small enough to stay on this thread, where the counter sees it.
     with FlopCounterMode(display=False) as counter:
-        fill_spans(model, spans(model, 8192), WINDOWS.max_gap)
+        fill_spans(model, spans(model, 4096), WINDOWS.max_gap)
     square = torch.randn(2048, 2048, device=device)
     peak = 2 * 2048**3 / seconds(lambda: float((square @ square)[0, 0]), 9)
     figures = {"device": str(device), "rows_per_s": ours, "paper": paper, "vs_paper": ours / paper}
-    figures["flop_per_row"], figures["peak_gflops"] = counter.get_total_flops() / 8192, peak / 1e9
+    figures["flop_per_row"], figures["peak_gflops"] = counter.get_total_flops() / 4096, peak / 1e9
     if importlib.util.find_spec("pypots"):
         figures["saits"] = saits_rate(rows)
     return figures
