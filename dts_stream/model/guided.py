@@ -41,8 +41,10 @@ class Chain:
         forecast = group.forecast(frame.line)
         surprise = ((self.line - forecast).flatten(1) @ group.whiten).view_as(forecast)
         sigma = model.volatility(surprise, self.observed, group.channels)
-        self.guidance = PriorGuidance(group.operators, sigma, self.observed)
-        self.cells = describe(frame, wanted & ~self.observed, self.guidance.deviation(), group.kin)
+        # Nobody asks about the steps before a series began, so they stay on the line, unsolved.
+        settled = self.observed | (frame.before < 0).all(1, keepdim=True)
+        self.guidance = PriorGuidance(group.operators, sigma, settled)
+        self.cells = describe(frame, wanted & ~settled, self.guidance.deviation(), group.kin)
         self.scene = self.denoiser.survey(frame, self.cells, forecast, group.channels, group.links)
         self.predictions: list[Prediction] = []
         self.guided: list[Tensor] = []
