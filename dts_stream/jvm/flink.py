@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dts_stream.errors import DtsError
+from dts_stream.jvm import loopback
 from dts_stream.jvm.java import LOGGER, Jvm, fetch
 
 # The version is the Beam SDK's in pyproject.toml.
@@ -25,7 +26,9 @@ def submit(pipeline_json: str, options_json: str, settings: Mapping[str, str], f
     The pipeline travels on the classpath. Beam's job server could carry it instead, but would
     accept jobs from anyone, on every network interface.
     """
+    jars = fetch(ARTIFACTS)
     with zipfile.ZipFile(folder / "pipeline.jar", "w") as jar:
+        jar.writestr(loopback.CLASS, loopback.patched_class(jars))
         jar.writestr("BEAM-PIPELINE/pipeline-manifest.json", '{"defaultJobName": "job"}')
         jar.writestr("BEAM-PIPELINE/job/pipeline.json", pipeline_json)
         jar.writestr("BEAM-PIPELINE/job/pipeline-options.json", options_json)
@@ -36,7 +39,7 @@ def submit(pipeline_json: str, options_json: str, settings: Mapping[str, str], f
         "org.apache.beam.runners.flink.FlinkPipelineRunner",
         f"--flink-conf-dir={folder}",
     ]
-    return Jvm([fetch(ARTIFACTS), folder], arguments, folder / "flink.log")
+    return Jvm([folder, jars], arguments, folder / "flink.log")
 
 
 if __name__ == "__main__":

@@ -143,6 +143,9 @@ def test_a_timer_flushes_a_silent_series_and_its_expiry_outlasts_the_run(
     assert seen["dts_window_latency_seconds_count"] >= 4 and seen["dts_guidance_strength_count"]
     assert {vertex["parallelism"] for vertex in run.job()["vertices"]} >= {2}
     assert run.job("/checkpoints")["counts"]["completed"]
+    sockets = (s for p in (run.process, *run.process.children()) for s in p.net_connections("tcp"))
+    listening = [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN]
+    assert len(listening) > 5 and {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
 
     run.until(lambda: (commit := committed(topics)) and commit.offset == len(sent))
     assert run.end(signal.SIGTERM) == 0
