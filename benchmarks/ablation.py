@@ -28,7 +28,7 @@ def no_network() -> AbstractContextManager:
     """The denoiser passes on what it is given. Guidance still learns its volatility."""
 
     def forward(_: Any, scene: Any, state: Any, level: Any, previous: Any) -> Prediction:
-        return Prediction(scene.forecast if previous is None else previous, None)
+        return Prediction(scene.forecast - scene.frame.core if previous is None else previous, None)
 
     return patch.object(Denoiser, "forward", forward)
 
@@ -40,7 +40,7 @@ def sampled(count: int) -> AbstractContextManager:
         draws = []
         for _ in range(count):
             chain = guided.Chain(model, group, frame, torch.ones_like(wanted))
-            state = chain.guidance.noise(torch.randn_like(chain.line))
+            state = chain.guidance.noise(torch.randn_like(frame.core))
             draws.append(diffusion.sample(chain, state, guided.PATH_LEVELS))
         return chain, torch.stack(draws).median(0).values
 

@@ -17,6 +17,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
+from kafka import KafkaAdminClient
 
 from benchmarks.traffic import Rig
 from dts_stream.config import Config
@@ -26,6 +27,8 @@ from dts_stream.stream.source import Source
 
 FORMATS = ("json", "narrow", "telegraf", "influx")
 SAITS_WINDOW = 48
+LATENCY_S = 20
+CORES = os.cpu_count() or 1
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -54,18 +57,20 @@ def backlog(bench: Rig, series: int, steps: int, format: str = "json") -> Backlo
     return Backlog(config.input.topic, format, count)
 
 
-def speed(bench: Rig, contestant: Callable[..., Callable[[], object]], work: Backlog) -> Speed:
+def speed(
+    bench: Rig, contestant: Callable[..., Callable[[], object]], work: Backlog, cores: int = 1
+) -> Speed:
     """Time `embedded`, `quix_saits` or `bare_client` on a backlog."""
     config = bench.config(work.format, work.topic)
     with ProcessPoolExecutor(1, _SPAWN) as pool:
-        cpu_s, wall_s = pool.submit(_timed, contestant, bench.model, config, work).result()
+        cpu_s, wall_s = pool.submit(_timed, cores, contestant, bench.model, config, work).result()
     if not _output(config):
         raise RuntimeError(f"{contestant.__name__} wrote nothing")
     return Speed(work.messages / cpu_s, work.messages / wall_s)
 
 
-def _timed(contestant: Callable[..., Any], *arguments: object) -> tuple[float, float]:
-    os.environ["OMP_NUM_THREADS"] = "1"
+def _timed(cores: int, contestant: Callable[..., Any], *arguments: object) -> tuple[float, float]:
+    os.environ["OMP_NUM_THREADS"] = str(cores)
     # Quix keeps its state in the working directory.
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         run = contestant(*arguments)
@@ -147,42 +152,57 @@ def quix_saits(model: str, config: Config, work: Backlog) -> Callable[[], object
 
 
 def latency_ms(
-    bench: Rig, series: int, rate: float, seconds: float = 20, staggered: bool = False
+    bench: Rig, series: int, rate: float, staggered: bool = False, workers: int = 1
 ) -> dict[str, float]:
     """From sending the reading that closes a window to the broker's taking that window.
 
     Windows are aligned to the epoch, so devices that keep time all close theirs in the same step.
     `staggered` spreads their clocks over a window instead, which evens out the model's load.
     """
+    from confluent_kafka import Producer
+
     config = bench.config()
     size, lookahead = config.windows.window, config.windows.lookahead
-    steps = max(int(seconds * rate / series), 4 * size + lookahead)
+    steps = max(int(LATENCY_S * rate / series), 4 * size + lookahead)
     ahead = [unit % size * staggered for unit in range(series)]
     plan = [(unit, step + ahead[unit]) for step in range(steps) for unit in range(series)]
     batch = [bench.messages(unit, step)[0] for unit, step in plan]
     stop, sent_ms = _SPAWN.Event(), np.zeros(len(plan))
-    worker = _SPAWN.Process(target=_serve, args=(bench.model, config, stop))
-    worker.start()
-    try:
-        with closing(clients.producer(config.kafka, linger_ms=2)) as producer:
-            for step in range(2 * size):
-                for key, value, _ in bench.messages(-1, step):
-                    producer.send(config.input.topic, value, key)
-            while worker.is_alive() and not _output(config):
-                time.sleep(0.5)
-            began = time.perf_counter()
-            for first in range(0, len(batch), 50):
-                time.sleep(max(began + first / rate - time.perf_counter(), 0))
-                sent_ms[first : first + 50] = time.time() * 1000
-                for key, value, _ in batch[first : first + 50]:
-                    producer.send(config.input.topic, value, key)
-            offered = len(batch) / (time.perf_counter() - began)
-        closed = sum((steps - 1 + lead - lookahead) // size for lead in ahead)
-        while worker.is_alive() and len(_output(config)) <= closed:
+    arguments = bench.model, config, stop, max(CORES // workers, 1)
+    group = [_SPAWN.Process(target=_serve, args=arguments) for _ in range(workers)]
+    for worker in group:
+        worker.start()
+
+    def wait(done: Callable[[], bool]) -> None:
+        while not done():
+            if not all(worker.is_alive() for worker in group):
+                raise RuntimeError("a worker ended")
             time.sleep(1)
+
+    try:
+        # librdkafka, so that the devices take little of the worker's machine.
+        producer = Producer({"bootstrap.servers": bench.address, "linger.ms": 5})
+        wait(lambda: _members(config) == workers)
+        for step in range(2 * size):
+            for key, value, _ in bench.messages(-1, step):
+                producer.produce(config.input.topic, value, key)
+        wait(lambda: bool(_output(config)))
+        began = time.perf_counter()
+        for first in range(0, len(batch), 50):
+            time.sleep(max(began + first / rate - time.perf_counter(), 0))
+            sent_ms[first : first + 50] = time.time() * 1000
+            for key, value, _ in batch[first : first + 50]:
+                producer.produce(config.input.topic, value, key)
+            producer.poll(0)
+        offered = len(batch) / (time.perf_counter() - began)
+        producer.flush()
+        closed = sum((steps - 1 + lead - lookahead) // size for lead in ahead)
+        time.sleep(1)
+        wait(lambda: len(_output(config)) > closed)
     finally:
         stop.set()
-        worker.join()
+        for worker in group:
+            worker.join()
     delays = []
     for record in _output(config):
         window = json.loads(record.value)
@@ -190,15 +210,24 @@ def latency_ms(
             start_ms = int(datetime.fromisoformat(window["start"]).timestamp() * 1000)
             closing_step = start_ms // bench.info.step_ms - bench.first_step + size + lookahead
             delays.append(record.timestamp - sent_ms[(closing_step - ahead[unit]) * series + unit])
+    if os.environ.get("DBG"):
+        print([round(x.max()) for x in np.array_split(np.array(delays), len(delays) // 1000)])
     p50, p99 = np.percentile(delays, [50, 99]).tolist()
     return {"p50_ms": p50, "p99_ms": p99, "messages_per_second": offered}
 
 
-def _serve(model: str, config: Config, stop: Any) -> None:
-    os.environ["OMP_NUM_THREADS"] = "1"
+def _serve(model: str, config: Config, stop: Any, cores: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(cores)
     from dts_stream.stream.worker import run_worker
 
     run_worker(model, config, False, stop)
+
+
+def _members(config: Config) -> int:
+    """The number of workers that have their partitions."""
+    with closing(KafkaAdminClient(bootstrap_servers=config.kafka.bootstrap_servers)) as admin:
+        group = admin.describe_groups([config.kafka.group])[config.kafka.group]
+    return len(group["members"]) if group["group_state"] == "Stable" else 0
 
 
 def _output(config: Config) -> list[Any]:
@@ -223,9 +252,9 @@ def headline(bench: Rig, steps: int = 384, peer: bool = True) -> dict[str, Any]:
     figures["bare_client"] = speed(bench, bare_client, work).per_cpu_second
     if peer:
         figures["quix_saits"] = speed(bench, quix_saits, work).per_cpu_second
-    figures["full_load_per_second"] = ours.per_second
+    figures["full_load_per_second"] = full = speed(bench, embedded, work, CORES).per_second
     for name, staggered in (("latency_in_step", False), ("latency_staggered", True)):
-        figures[name] = latency_ms(bench, 1000, ours.per_second / 2, staggered=staggered)
+        figures[name] = latency_ms(bench, 1000, full / 2, staggered=staggered)
     return figures
 
 

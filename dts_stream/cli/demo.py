@@ -12,14 +12,7 @@ from dts_stream.formats.files.options import ReadOptions
 
 @click.command()
 @click.argument("file", type=options.FILE, required=False)
-@click.option(
-    "--budget",
-    type=click.FloatRange(0, min_open=True),
-    default=15.0,
-    show_default=True,
-    metavar="SECONDS",
-    help="The most time to spend on training.",
-)
+@options.budget_option(15.0)
 @options.file_options
 def command(file: Path | None, budget: float, reading: ReadOptions) -> None:
     """See the whole pipeline work in one process, on FILE or a simulated plant.

@@ -1,5 +1,6 @@
 """The entry point. Each command lives in a module of its name, which loads torch or Beam late."""
 
+import gc
 import importlib
 import logging
 import signal
@@ -33,6 +34,8 @@ def cli() -> None:
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
+    # At the default of 700 objects, the collector runs all through imports and batches of records.
+    gc.set_threshold(20_000)
     # Unwind as for Ctrl-C, so that no half-written file stays behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

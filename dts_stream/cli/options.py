@@ -88,15 +88,21 @@ window_options: Options = [
         help="How far past its end a window sees, as in `run`.",
     ),
 ]
-training_options: Options = [
-    click.option(
+
+
+def budget_option(default: float) -> Callable[[Any], Any]:
+    return click.option(
         "--budget",
         type=click.FloatRange(0, min_open=True),
-        default=60.0,
+        default=default,
         show_default=True,
         metavar="SECONDS",
         help="The most time to spend on training.",
-    ),
+    )
+
+
+training_options: Options = [
+    budget_option(60.0),
     click.option(
         "--kind",
         metavar="CHANNEL=KIND[:MIN:MAX]",

@@ -1,10 +1,11 @@
 """Filled windows and dead letters as Kafka messages."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
+import orjson
 
 from dts_stream.filling import FLAG_NAMES, Filled, Forecast
 from dts_stream.formats.decode import Record
@@ -16,7 +17,7 @@ SCHEMA = 1
 ROW_FIELDS = frozenset(("schema", "id", "revision", "series", "time", "model", "fallback"))
 
 _FLAGS = np.array(FLAG_NAMES, object)
-_encode = msgspec.json.Encoder().encode  # writes NaN as null
+_encode = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)  # writes NaN as null
 
 
 class Message(NamedTuple):
@@ -81,7 +82,8 @@ class Encoder(NamedTuple):
         return format_time(int(step) * self.step_ms)
 
     def _by_channel(self, columns: dict[str, np.ndarray], row: int) -> dict[str, Any]:
-        cells = zip(*(column[row].tolist() for column in columns.values()), strict=True)
+        rows = (column[row] for column in columns.values())
+        cells = zip(*(r.tolist() if r.dtype == object else r for r in rows), strict=True)
         return {
             channel: dict(zip(columns, lists, strict=True))
             for channel, lists in zip(self.channels, cells, strict=True)
@@ -100,7 +102,7 @@ def _columns(estimate: Estimate, flags: np.ndarray | None = None) -> dict[str, n
     columns |= {"lo": estimate.lo, "hi": estimate.hi}
     if estimate.parts is not None:
         columns |= {name: estimate.parts[..., part] for part, name in enumerate(PART_NAMES)}
-    return {name: column.transpose(0, 2, 1) for name, column in columns.items()}
+    return {name: np.ascontiguousarray(column.mT) for name, column in columns.items()}
 
 
 def dead_letter(record: Record, reason: str) -> Message:

@@ -15,26 +15,39 @@ _LARGEST = np.finfo(np.float64).max
 class Estimate:
     """float64 in the channels' own units; `lo` to `hi` is the 90% interval."""
 
-    value: np.ndarray  # (batch, time, channel), as are lo and hi
-    lo: np.ndarray
-    hi: np.ndarray
+    bands: np.ndarray  # (3, batch, time, channel): value, lo and hi
     strength: np.ndarray  # (batch,) size of guidance's correction; 0 where none ran
     residual: np.ndarray  # (batch,) the denoiser's error on measured values before it
     parts: np.ndarray | None = None  # (batch, time, channel, 3), in the order of PART_NAMES
+    ahead: "Estimate | None" = None  # the forecast from each span's end, if the same pass made it
+
+    @property
+    def value(self) -> np.ndarray:
+        return self.bands[0]
+
+    @property
+    def lo(self) -> np.ndarray:
+        return self.bands[1]
+
+    @property
+    def hi(self) -> np.ndarray:
+        return self.bands[2]
 
     @classmethod
-    def blank(cls, shape: tuple[int, ...], parts: bool = False) -> "Estimate":
-        value, lo, hi = np.full((3, *shape), np.nan)
+    def blank(cls, shape: tuple[int, ...], parts: bool = False, horizon: int = 0) -> "Estimate":
         strength, residual = np.zeros((2, shape[0]))
         split = np.full((*shape, len(PART_NAMES)), np.nan) if parts else None
-        return cls(value, lo, hi, strength, residual, split)
+        ahead = cls.blank((shape[0], horizon, shape[2])) if horizon else None
+        return cls(np.full((3, *shape), np.nan), strength, residual, split, ahead)
 
     def put(self, rows: np.ndarray | slice, other: "Estimate") -> None:
         """Overwrite these rows of the batch."""
-        for name in ("value", "lo", "hi", "strength", "residual"):
-            getattr(self, name)[rows] = getattr(other, name)
+        self.bands[:, rows] = other.bands
+        self.strength[rows], self.residual[rows] = other.strength, other.residual
         if self.parts is not None:
             self.parts[rows] = np.nan if other.parts is None else other.parts
+        if self.ahead and other.ahead:
+            self.ahead.put(rows, other.ahead)
 
 
 def line_estimate(values: np.ndarray, own: slice) -> Estimate:
@@ -53,4 +66,4 @@ def line_estimate(values: np.ndarray, own: slice) -> Estimate:
         reach = np.nan_to_num(Z90 * np.sqrt(variance / (1 / since + 1 / until)))
         value = line[:, own]
         lo, hi = ((value + sign * reach).clip(-_LARGEST, _LARGEST) for sign in (-1, 1))
-    return Estimate(value, lo, hi, *np.zeros((2, len(values))))
+    return Estimate(np.stack([value, lo, hi]), *np.zeros((2, len(values))))

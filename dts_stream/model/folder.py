@@ -20,8 +20,8 @@ Reader = Callable[[str], bytes]
 class Shape(msgspec.Struct, frozen=True):
     """The size of the network. It sees `length` steps, `patch` to a token."""
 
-    length: int = 64
-    patch: int = 8
+    length: int = 72
+    patch: int = 18
     width: int = 32
     heads: int = 1
     expand: int = 2

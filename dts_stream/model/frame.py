@@ -4,8 +4,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding
 
-PAST, CORE = 144, 64
+# A span is the past and the core. The core's first LIVE steps may have measurements: a lead, the
+# window and a margin. Its last AHEAD steps never do, and hold the forecast.
+PAST, LEAD, WINDOW, MARGIN, AHEAD = 144, 8, 32, 16, 16
+LIVE = LEAD + WINDOW + MARGIN
+CORE = LIVE + AHEAD
 SPAN = PAST + CORE
 DAY_MS = 86_400_000
 WEEK_MS = 7 * DAY_MS
@@ -19,17 +24,19 @@ class Frame:
 
     origin: Tensor  # (batch, channel, 1) float64, as is unit
     unit: Tensor
-    observed: Tensor  # over the span, as are line and travel
+    observed: Tensor  # over the span, as are line, travel, before and after
     line: Tensor  # the measurements, joined by straight lines
     travel: Tensor  # the line's summed absolute change
-    before: Tensor  # over the core: the span index of the measurement at or before, or -1
+    before: Tensor  # the index of the measurement at or before, or -1
     after: Tensor  # that of the measurement at or after, or SPAN
+    core: Tensor  # `line` over the core
+    seen: Tensor  # `observed` over the core, as 1 and 0
     volatility: Tensor  # (batch, channel, 1) mean absolute change per step
     spread: Tensor  # (batch, channel, 1) the network's unit
     level: Tensor  # (batch, channel, 1) `origin` among the training values, in deviations
     echo: Tensor  # over the core: the mean of the span's earlier cycles
     profile: Tensor  # over the core: the training history's mean at this time of day and week
-    clock: Tensor  # (batch, CORE, CLOCK_FEATURES)
+    steps: Tensor  # (batch, CORE)
 
     def to_local(self, values: Tensor) -> Tensor:
         return ((values - self.origin) / self.unit).float()
@@ -48,6 +55,7 @@ class Framer(nn.Module):
     typical: Tensor
     profile: Tensor
     calendar: Tensor
+    harmonics: Tensor
 
     def __init__(self, centre: list[float], scale: list[float], step_ms: int) -> None:
         super().__init__()
@@ -60,6 +68,7 @@ class Framer(nn.Module):
         self.register_buffer("typical", torch.zeros(count, 1))
         self.register_buffer("profile", torch.zeros(min(PROFILE_BINS, self.week_steps), count))
         self.register_buffer("calendar", torch.zeros(CLOCK_FEATURES))
+        self.register_buffer("harmonics", torch.tensor([7.0, 14.0, 1.0]), False)  # of the week
         cycle = DAY_MS / step_ms if step_ms < DAY_MS else WEEK_MS / step_ms
         self.cycle = int(cycle) if cycle.is_integer() and 2 <= cycle <= PAST else 0
 
@@ -73,40 +82,48 @@ class Framer(nn.Module):
     def forward(self, values: Tensor, start: Tensor) -> Frame:
         """`values` is (batch, channel, SPAN) float64 with NaN for gaps; `start` its first step."""
         observed = ~values.isnan()
-        time = torch.arange(SPAN, device=values.device)
-        before = torch.where(observed, time, -1).cummax(-1).values
-        after = torch.where(observed, time, SPAN).flip(-1).cummin(-1).values.flip(-1)
-        left = before.where(before >= 0, after.clamp(max=SPAN - 1))
-        right = after.where(after < SPAN, left)
+        time = torch.arange(SPAN, dtype=torch.int16, device=values.device)
+        before, after = _neighbours(observed)
+        # Past its first and last measurements the line is level.
+        left = before.maximum(after[..., :1].clamp(max=SPAN - 1))
+        right = after.minimum(left[..., -1:])
+        along = (time - left).float() / (right - left).clamp_(min=1).float()
+        left, right = left.long(), right.long()
         # Centred in float64, so that a high level costs no precision.
-        origin = values.gather(-1, left[..., -CORE // 2, None])
+        origin = values.gather(-1, left[..., PAST + LIVE // 2, None])
         origin = origin.where(~origin.isnan(), self.centre)
-        scaled = ((values - origin) / self.scale).float().nan_to_num(0)
-        along = (time - left) / (right - left).clamp(min=1)
-        line = torch.lerp(scaled.gather(-1, left), scaled.gather(-1, right), along)
-        travel = line.diff(prepend=line[..., :1]).abs().cumsum(-1)
-        seen = travel[..., -1:] / (right[..., -1:] - left[..., :1]).clamp(min=1)
+        scaled = (values - origin).div_(self.scale).float().nan_to_num_(0)
+        line = scaled.gather(-1, left).lerp_(scaled.gather(-1, right), along)
+        travel = line.diff(prepend=line[..., :1]).abs_().cumsum_(-1)
+        pace = travel[..., -1:] / (right[..., -1:] - left[..., :1]).clamp(min=1)
         # A channel busier or calmer than any in training is rescaled into the range seen there.
-        stretch = (seen / seen.clamp(self.calm, self.busy)).where(seen > 0, 1)
-        line, travel = line / stretch, travel / stretch
-        volatility = seen / stretch + 0.02 * self.typical + 1e-12
-        core = line[..., PAST:]
+        stretch = (pace / pace.clamp(self.calm, self.busy)).where(pace > 0, 1)
+        volatility = pace / stretch + 0.02 * self.typical + 1e-12
+        core = line.div_(stretch)[..., PAST:].contiguous()
         steps = start[:, None] + time[PAST:]
         return Frame(
             origin=origin,
             unit=self.scale * stretch,
             observed=observed,
             line=line,
-            travel=travel,
-            before=before[..., PAST:].contiguous(),
-            after=after[..., PAST:].contiguous(),
+            travel=travel.div_(stretch),
+            before=before,
+            after=after,
+            core=core,
+            seen=observed[..., PAST:].view(torch.uint8).float(),
             volatility=volatility,
             spread=volatility + 0.25 * (core.amax(-1, True) - core.amin(-1, True)),
             level=((origin - self.centre) / self.scale).float(),
             echo=self._echo(line),
-            profile=self.profile[self.week_bin(steps)].mT.contiguous(),
-            clock=self._clock(steps),
+            profile=embedding(self.week_bin(steps), self.profile).mT.contiguous(),
+            steps=steps,
         )
+
+    def clock(self, steps: Tensor) -> Tensor:
+        """CLOCK_FEATURES for each step."""
+        week = (steps * self.step_ms % WEEK_MS / WEEK_MS)[..., None]
+        angle = 2 * torch.pi * week * self.harmonics
+        return torch.cat([angle.sin(), angle.cos()], -1) * self.calendar
 
     def _echo(self, line: Tensor) -> Tensor:
         if not self.cycle:
@@ -114,7 +131,12 @@ class Framer(nn.Module):
         cycles = line[..., PAST % self.cycle : SPAN - self.cycle].unfold(-1, CORE, self.cycle)
         return cycles.mean(-2)
 
-    def _clock(self, steps: Tensor) -> Tensor:
-        week = (steps * self.step_ms % WEEK_MS / WEEK_MS)[..., None]
-        angle = 2 * torch.pi * week * week.new_tensor([7, 14, 1])
-        return torch.cat([angle.sin(), angle.cos()], -1) * self.calendar
+
+def _neighbours(observed: Tensor) -> tuple[Tensor, Tensor]:
+    """`before` and `after`, by running maxima over a doubling reach: quicker than `cummax`."""
+    count = torch.arange(1, SPAN + 1, dtype=torch.uint8, device=observed.device)
+    newest = torch.stack([observed, observed.flip(-1)]).view(torch.uint8) * count
+    for doublings in range((SPAN - 1).bit_length()):
+        later = newest[..., 1 << doublings :]
+        later.copy_(later.maximum(newest[..., : later.shape[-1]]))
+    return newest[0].short() - 1, SPAN - newest[1].flip(-1).short()

@@ -55,8 +55,14 @@ class Group(nn.Module):
     def forecast(self, line: Tensor) -> Tensor:
         """The prior's mean over the core, given the line before it."""
         last = line[..., PAST - 1 : PAST]
-        past = (line[..., PAST - prior.LAGS - 1 : PAST] - last).flatten(1)
-        return (past @ self.ahead).unflatten(-1, (-1, CORE)) + last
+        past = prior.by_time(line[..., PAST - prior.LAGS - 1 : PAST] - last)
+        return prior.by_channel(past @ self.ahead, len(self.members)).add_(last)
+
+    def innovations(self, departure: Tensor) -> Tensor:
+        """Those of a departure from that mean, over the core's first steps."""
+        rows = prior.by_time(departure)
+        whiten = self.whiten[: rows.shape[1], : rows.shape[1]]
+        return prior.by_channel(rows @ whiten, len(self.members))
 
     def fit(self, history: History, rng: np.random.Generator, spans: int) -> None:
         """Fit scales, calendar and prior to so many spans, on the CPU."""

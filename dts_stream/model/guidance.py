@@ -1,21 +1,24 @@
 """Reconstruction guidance: two rules that pull a prediction toward the measured values."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding
+from torch.linalg import solve_triangular
+from torch.nn.functional import embedding, pad
 
 from dts_stream.model.diffusion import add_noise
-from dts_stream.model.prior import Operators
+from dts_stream.model.prior import Operators, by_channel, by_time
 
 _JITTER = 1e-5  # keeps the factorisation of a very smooth prior sound in float32
-_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 28}  # of one batched product
+_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 28}  # of one batched product
+_UNKNOWNS_A_SLAB = 20
 
 
 class _System(NamedTuple):
-    cells: Tensor  # (window, unknown), as positions in the flattened batch
+    cells: Tensor  # (window, unknown), as positions in the flattened rows
     root: Tensor  # (window, unknown, unknown): R with R'R the covariance; zero for padding
 
 
@@ -25,95 +28,115 @@ class PriorGuidance:
     With covariance S, precision Q and error e on the measured cells o, the correction
     S H' (H S H')^-1 e is e there, and -Q_mm^-1 Q_mo e on the missing cells m. Each window is
     factorised once, for all steps. Steps after its last measurement need no solve, because the
-    prior runs forward in time. Tensors are (batch, channel, time).
+    prior runs forward in time. Tensors are (batch, channel, time) outside, and rows inside.
     """
 
     def __init__(self, prior: Operators, sigma: Tensor, observed: Tensor) -> None:
         """`sigma` is the size of each cell's innovation."""
-        self.prior, self.sigma, self.observed = prior, sigma, observed
-        self.live = (observed.any(1, keepdim=True).flip(-1).cumsum(-1) > 0).flip(-1)
-        self.weight = self.live / sigma.square()
-        self.systems = self._factorise((self.live & ~observed).flatten(1))
-        # The windows that end in a gap, and the cells that any such gap covers.
-        dead = ~self.live.expand_as(observed).flatten(1)
-        rows, cells = dead.any(1).nonzero(), dead.any(0).nonzero()[:, 0]
-        self.tail_rows, self.tail = rows[:, 0], rows * dead.shape[1] + cells
-        self.tail_dead = dead.take(self.tail)
-        self.tail_whiten = prior.whiten.index_select(1, cells)
-        self.tail_colour = prior.colour[cells[:, None], cells]
+        self.channels, self.sigma, observed = sigma.shape[1], by_time(sigma), by_time(observed)
+        place = torch.arange(observed.shape[1], dtype=torch.float32, device=sigma.device)
+        reach = (observed.view(torch.uint8) * (place // self.channels + 1)).amax(1) * self.channels
+        self.live = (reach[:, None] - place).clamp_(0, 1)
+        # No window ends before the cell `first`, and none has a measurement from `stop` on.
+        self.first, self.stop = first, stop = torch.stack(reach.aminmax()).long().tolist()
+        self.whiten, self.dead = prior.whiten[:stop, :stop], 1 - self.live[:, first:]
+        self.push, self.colour = prior.whiten[:stop, first:], prior.colour[first:, first:]
+        self.weight = self.live[:, :stop] / self.sigma[:, :stop].square()
+        self.systems = self._factorise(self.live[:, :stop] - observed[:, :stop].view(torch.uint8))
 
     def guide(self, prediction: Tensor, start: Tensor) -> Tensor:
-        """The corrected prediction. `start` holds the measurements, and any guess between."""
+        """The correction. `start` holds the measurements, and any guess between."""
+        error = by_time((start - prediction)[..., : self.stop // self.channels])
         if torch.is_grad_enabled():
             # From the solution a further step is zero, but has the solution's gradient in sigma.
             with torch.no_grad():
-                start = self._descend(prediction, start)
-        guided = self._descend(prediction, start)
-        return guided.where(self.live, prediction + self._run_on((guided - prediction) * self.live))
+                step = self._step(error)
+            error = error - step
+        return self._run_on(error - self._step(error))
 
     @torch.no_grad()
     def deviation(self) -> Tensor:
         """Each missing cell's standard deviation, nearly: a last gap's ignores earlier gaps."""
-        shocks = self.sigma.take(self.tail).square() * self.tail_dead
-        variance = torch.zeros_like(self.sigma).put_(self.tail, shocks @ self.tail_colour.square())
-        for cells, root in self.systems:
-            variance.view(-1).index_add_(0, cells.flatten(), root.square().sum(1).flatten())
-        return variance.sqrt()
+        shocks = self.sigma[:, self.first :].square() * self.dead
+        variance = pad(shocks @ self.colour.square(), (self.first, 0))
+        variance[:, : self.stop] += self._spread([root.square().sum(1) for _, root in self.systems])
+        return by_channel(variance.sqrt_(), self.channels)
 
     @torch.no_grad()
     def noise(self, white: Tensor) -> Tensor:
         """A draw from the prior given the measurements, less its mean: zero where measured."""
-        inner = self._solve(white, half=True)
-        return inner + self._run_on(inner, (white * self.sigma).take(self.tail))
+        white = by_time(white)
+        inner = self._solve(white[:, : self.stop], half=True)
+        return self._run_on(inner, (white * self.sigma)[:, self.first :])
 
     def _run_on(self, departure: Tensor, shocks: Tensor | float = 0) -> Tensor:
         """Carry a departure from the prior's mean on past the last measurement."""
-        pushed = departure.flatten(1).index_select(0, self.tail_rows) @ self.tail_whiten
-        carried = (shocks - pushed) * self.tail_dead @ self.tail_colour
-        return torch.zeros_like(departure).put(self.tail, carried)
+        departure = departure * self.live[:, : self.stop]
+        carried = (shocks - departure @ self.push) * self.dead @ self.colour
+        whole = pad(departure, (0, self.live.shape[1] - self.stop)) + pad(carried, (self.first, 0))
+        return by_channel(whole, self.channels)
 
-    def _descend(self, prediction: Tensor, start: Tensor) -> Tensor:
-        innovations = _apply(start - prediction, self.prior.whiten)
-        return start - self._solve(_apply(innovations * self.weight, self.prior.whiten.T))
+    def _step(self, error: Tensor) -> Tensor:
+        """Newton's step on the missing cells."""
+        if not self.systems:
+            return torch.zeros_like(error)
+        return self._solve(error @ self.whiten * self.weight @ self.whiten.T)
 
     @torch.no_grad()
     def _factorise(self, missing: Tensor) -> list[_System]:
         """Windows with about as many unknowns share a batched factorisation."""
-        length, counts = missing.shape[1], missing.sum(1)
-        ranked = missing.argsort(dim=1, descending=True, stable=True)
+        length, device = self.stop, missing.device
+        rank = missing.cumsum(1).long()
+        counts = missing.sum(1).long()
+        # Each window's missing cells in order, and then its first cell as padding.
+        ranked = rank.new_zeros(len(rank), length + 1)
+        ranked.scatter_(
+            1, rank * missing.long(), torch.arange(length, device=device).expand_as(rank)
+        )
         grain = 2 ** counts.clamp(min=32).log2().floor().long() // 4
         sizes = ((counts + grain - 1) // grain * grain).clamp(max=length)
-        scale, systems = self.weight.sqrt().flatten(1), []
+        scale, systems = self.weight.sqrt(), []
         for size in sizes[sizes > 0].unique().tolist():
-            most = max(_ELEMENTS[missing.device.type] // (size * length), 1)
+            slabs = max(size // _UNKNOWNS_A_SLAB, 1)
+            most = max(_ELEMENTS[device.type] * slabs // (size * length), 1)
             for rows in (sizes == size).nonzero()[:, 0].split(most):
-                index = ranked[rows, :size]
-                real = (torch.arange(size, device=rows.device) < counts[rows, None]).float()
-                effects = embedding(index, self.prior.whiten).mul_(scale[rows, None])
-                precision = (effects @ effects.mT).mul_(real[:, None]).mul_(real[:, :, None])
+                index = ranked[rows, 1 : size + 1]
+                real = (torch.arange(size, device=device) < counts[rows, None]).float()
+                precision = self._precision(index, scale[rows], rank[rows], slabs)
+                precision.mul_(real[:, None]).mul_(real[:, :, None])
                 precision.diagonal(dim1=1, dim2=2).mul_(1 + _JITTER).add_(1 - real)
                 factor = torch.linalg.cholesky_ex(precision).L
-                root = torch.linalg.solve_triangular(factor, real.diag_embed(), upper=False)
+                root = solve_triangular(factor, real.diag_embed(), upper=False, left=False)
                 systems.append(_System(rows[:, None] * length + index, root))
         return systems
 
+    def _precision(self, index: Tensor, scale: Tensor, rank: Tensor, slabs: int) -> Tensor:
+        """Summed over slabs of time, since no cell bears on the innovations before it."""
+        span = -(-self.stop // self.channels // slabs) * self.channels
+        edges = [*range(0, self.stop, span), self.stop]
+        counts = rank[:, [edge - 1 for edge in edges[1:]]].amax(0).tolist()
+        precision = scale.new_zeros(*index.shape, index.shape[1])
+        for (first, stop), count in zip(pairwise(edges), counts, strict=True):
+            effects = embedding(index[:, :count], self.whiten[:, first:stop])
+            effects *= scale[:, None, first:stop]
+            precision[:, :count, :count] += effects @ effects.mT
+        return precision
+
     def _solve(self, right: Tensor, half: bool = False) -> Tensor:
         """Multiply the missing cells by their covariance, or by a root of it."""
-        if not self.systems:
-            return torch.zeros_like(right)
-        cells = torch.cat([system.cells.flatten() for system in self.systems])
-        sides = right.flatten().index_select(0, cells)
-        solved = []
-        for (_, root), side in zip(
-            self.systems, sides.split([s.cells.numel() for s in self.systems]), strict=True
-        ):
-            side = side.view(len(root), 1, -1)
-            solved.append(((side if half else side @ root.mT) @ root).flatten())
-        return right.new_zeros(right.numel()).index_add(0, cells, torch.cat(solved)).view_as(right)
+        right, solved = right.flatten(), []
+        for cells, root in self.systems:
+            side = right.index_select(0, cells.flatten()).view(len(root), 1, -1)
+            solved.append((side if half else side @ root.mT) @ root)
+        return self._spread(solved)
 
-
-def _apply(cells: Tensor, operator: Tensor) -> Tensor:
-    return (cells.flatten(1) @ operator).view_as(cells)
+    def _spread(self, unknowns: list[Tensor]) -> Tensor:
+        """Each system's values for its unknowns, as rows that are zero elsewhere."""
+        rows = self.live.new_zeros(self.weight.numel())
+        if unknowns:
+            cells = torch.cat([system.cells.flatten() for system in self.systems])
+            rows.index_add_(0, cells, torch.cat([values.flatten() for values in unknowns]))
+        return rows.view_as(self.weight)
 
 
 class GradientGuidance:

@@ -1,8 +1,10 @@
 """A trained model, resident on its device. Arrays are (batch, time, channel), NaN for gaps."""
 
 import hashlib
+import math
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +18,11 @@ from dts_stream.model.estimate import Z90, Estimate
 from dts_stream.model.folder import ModelInfo, Reader
 from dts_stream.model.guided import GuidedModel, Noise
 from dts_stream.model.paper import PaperModel
-from dts_stream.model.threads import cores
+from dts_stream.model.threads import cores, threads
 
 # Spans times channels in one pass: few enough to stay in a CPU's cache, enough to fill a GPU.
-_CHUNK_ROWS = {"cpu": 1024, "cuda": 32_768}
+_CHUNK_ROWS = {"cpu": 2048, "cuda": 32_768}
+_GENERATED_A_SEED = 128
 _RESIDENT = 4
 _MIN_PATHS = 16
 _loaded: dict[tuple[str, str, str], "Imputer"] = {}
@@ -39,6 +42,9 @@ def build(info: ModelInfo, seed: int = 0) -> GuidedModel | PaperModel:
 class Imputer:
     def __init__(self, info: ModelInfo, model: GuidedModel | PaperModel) -> None:
         self.model = model.eval().requires_grad_(False)
+        # Once glibc has freed a block this large, it keeps a batch's memory for the next batch.
+        # Otherwise it hands that back each time, and a fifth of the time goes on page faults.
+        np.empty(31 << 20, np.uint8)
         self.device = str(next(model.parameters()).device)
         self.info = info if info.id else info.signed(self._weights())
 
@@ -67,15 +73,29 @@ class Imputer:
         folder.write_folder(path, self.info, self._weights())
 
     def impute(
-        self, values: np.ndarray, start: np.ndarray, own: slice, parts: bool = False
+        self,
+        values: np.ndarray,
+        start: np.ndarray,
+        own: slice,
+        parts: bool = False,
+        horizon: int = 0,
     ) -> Estimate:
-        """Estimate `values[:, own]`, which begins at the steps `start`."""
-        straight = kinds.straighten(values, self.info.columns)
+        """Estimate the gaps in `values[:, own]`, which begins at the steps `start`.
+
+        The forecast of `horizon` steps after `values` comes too, if it fits in the same pass.
+        """
+        model, straight = self.model, kinds.straighten(values, self.info.columns)
+        fits = 0 < horizon <= model.ahead and values.shape[1] - own.stop == model.margin
+        after = slice(model.length - model.ahead, model.length - model.ahead + horizon)
         tiles = [
-            self._estimate(straight, start + at, own.start + at, place, parts)
+            self._estimate(straight, start + at, own.start + at, places, parts)
             for at, place in self._tiles(own)
+            for places in [[place, after] if fits and at + model.window >= _size(own) else [place]]
         ]
-        return self._finish(tiles, values, own)
+        estimate = self._finish([tile[0] for tile in tiles], values, own)
+        if not fits:
+            return estimate
+        return replace(estimate, ahead=self._finish_forecast(tiles[-1][1:], values, horizon))
 
     def forecast(self, history: np.ndarray, start: np.ndarray, horizon: int) -> Estimate:
         """Estimate `horizon` steps from `start`. Past the model's own, it feeds on its forecast."""
@@ -84,7 +104,7 @@ class Imputer:
         ahead = next((steps for steps in reach if steps >= horizon), reach[-1])
         for done in range(0, horizon, ahead):
             place = slice(length - ahead, length - ahead + min(ahead, horizon - done))
-            tile = self._estimate(straight, start + done, straight.shape[1], place, False)
+            (tile,) = self._estimate(straight, start + done, straight.shape[1], [place], False)
             if tiles:
                 last = tiles[-1]
                 for edge, before, sign in ((tile.lo, last.lo, -1), (tile.hi, last.hi, 1)):
@@ -93,9 +113,7 @@ class Imputer:
             tiles.append(tile)
             if done + ahead < horizon:
                 straight = np.concatenate([straight[:, -self.model.span :], tile.value], axis=1)
-        known = history.shape[1]
-        padded = _cut(history, 0, known + horizon)
-        return self._finish(tiles, padded, slice(known, known + horizon), forecast=True)
+        return self._finish_forecast(tiles, history, horizon)
 
     def paths(self, values: np.ndarray, start: np.ndarray, own: slice, count: int) -> np.ndarray:
         """Joint samples of `values[:, own]`, (batch, count, time, channel).
@@ -105,7 +123,7 @@ class Imputer:
         straight, draws = kinds.straighten(values, self.info.columns), max(count, _MIN_PATHS)
         tiles, drawn = [], []
         for at, place in self._tiles(own):
-            tiles.append(self._estimate(straight, start + at, own.start + at, place, False))
+            tiles += self._estimate(straight, start + at, own.start + at, [place], False)
             drawn.append(self._draw(straight, start + at, own.start + at, place, draws))
         value, lo, hi = _bands(tiles)
         scores = np.concatenate(drawn, axis=2)
@@ -126,16 +144,18 @@ class Imputer:
             made = self.model.generate(len(like), lambda: white(rng, like).to(self.device))
             windows[rows.start] = made.mT.cpu().numpy()
 
-        self._in_chunks(count, work, _CHUNK_ROWS["cpu"])
+        self._in_chunks(count, work, _GENERATED_A_SEED)
         return kinds.plausible(
             np.concatenate([windows[row] for row in sorted(windows)]), self.info.columns
         )
 
-    def _in_chunks(self, count: int, work: Callable[[slice], None], rows: int = 0) -> None:
-        """Do `work` on slices of so many spans."""
-        widest = max(4, *map(len, self.info.groups))
-        most = (rows or _CHUNK_ROWS[torch.device(self.device).type]) // widest
-        size = -(-count // -(-count // most)) if count else 1
+    def _in_chunks(self, count: int, work: Callable[[slice], None], size: int = 0) -> None:
+        """Do `work` on slices of `size` spans; by default, on even shares for the threads."""
+        if not size:
+            widest = max(4, *map(len, self.info.groups))
+            most = _CHUNK_ROWS[torch.device(self.device).type] // widest
+            ways = max(min(threads(self.device), count * 8 // most), 1)
+            size = math.ceil(count / (math.ceil(count / most / ways) * ways)) if count else 1
         chunks = [slice(row, min(row + size, count)) for row in range(0, count, size)]
         with cores(self.device) as each:
             list(each(torch.no_grad()(work), chunks))
@@ -146,11 +166,10 @@ class Imputer:
 
     def _tiles(self, own: slice) -> Iterator[tuple[int, slice]]:
         """Split a window into pieces: each one's offset, and its place in the model's core."""
-        margin, total = self.model.margin, own.stop - own.start
-        most = self.model.length - 2 * margin
-        for at in range(0, total, most):
-            size = min(most, total - at)
-            yield at, slice(margin + most - size, margin + most)
+        model = self.model
+        stop = model.length - model.ahead - model.margin
+        for at in range(0, _size(own), model.window):
+            yield at, slice(stop - min(model.window, _size(own) - at), stop)
 
     def _inputs(
         self, values: np.ndarray, start: np.ndarray, at: int, place: slice
@@ -160,9 +179,11 @@ class Imputer:
         Returns them as they are and on the device, and their first steps.
         """
         lead = self.model.span - self.model.length + place.start
-        spans = _cut(values, at - lead, at - lead + self.model.span)
-        batch = torch.from_numpy(np.array(spans.transpose(0, 2, 1), np.float64, order="C"))
-        return spans, batch.to(self.device), torch.tensor(start - lead, device=self.device)
+        spans = _cut(values, at - lead, at - lead + self.model.span - self.model.ahead)
+        given = torch.from_numpy(np.require(spans, np.float64, "W")).to(self.device).mT
+        batch = given.new_empty(*given.shape[:2], self.model.span)
+        batch[..., : given.shape[2]], batch[..., given.shape[2] :] = given, torch.nan
+        return spans, batch, torch.tensor(start - lead, device=self.device)
 
     def _noise(self, spans: np.ndarray, number: int = 0) -> Noise:
         """Seeded by the model and each span's own values, so neighbours and retries change none."""
@@ -179,21 +200,27 @@ class Imputer:
         return noise
 
     def _estimate(
-        self, values: np.ndarray, start: np.ndarray, at: int, place: slice, parts: bool
-    ) -> Estimate:
-        whole = Estimate.blank((len(values), place.stop - place.start, values.shape[2]), parts)
+        self, values: np.ndarray, start: np.ndarray, at: int, places: list[slice], parts: bool
+    ) -> list[Estimate]:
+        """An estimate for each place. `values[:, at]` begins the first, which has the parts."""
+        count, _, channels = values.shape
+        wholes = [
+            Estimate.blank((count, _size(place), channels), parts and place is places[0])
+            for place in places
+        ]
 
         def work(rows: slice) -> None:
-            spans, batch, first = self._inputs(values[rows], start[rows], at, place)
-            result = self.model.estimate(batch, first, place, parts, self._noise(spans))
-            whole.value[rows], whole.lo[rows], whole.hi[rows] = result.bands.mT.cpu().numpy()
-            whole.strength[rows] = result.strength.cpu().numpy()
-            whole.residual[rows] = result.residual.cpu().numpy()
-            if whole.parts is not None and result.parts is not None:
-                whole.parts[rows, ..., :2] = result.parts.permute(1, 3, 2, 0).cpu().numpy()
+            spans, batch, first = self._inputs(values[rows], start[rows], at, places[0])
+            results = self.model.estimate(batch, first, places, parts, self._noise(spans))
+            for whole, result in zip(wholes, results, strict=True):
+                whole.bands[:, rows] = result.bands.mT.contiguous().cpu().numpy()
+                whole.strength[rows] = result.strength.cpu().numpy()
+                whole.residual[rows] = result.residual.cpu().numpy()
+                if whole.parts is not None and result.parts is not None:
+                    whole.parts[rows, ..., :2] = result.parts.permute(1, 3, 2, 0).cpu().numpy()
 
-        self._in_chunks(len(values), work)
-        return whole
+        self._in_chunks(count, work)
+        return wholes
 
     def _draw(
         self, values: np.ndarray, start: np.ndarray, at: int, place: slice, count: int
@@ -209,22 +236,29 @@ class Imputer:
         self._in_chunks(len(values), work)
         return samples
 
+    def _finish_forecast(self, tiles: list[Estimate], history: np.ndarray, steps: int) -> Estimate:
+        return self._finish(tiles, history, slice(history.shape[1], history.shape[1] + steps), True)
+
     def _finish(
         self, tiles: list[Estimate], values: np.ndarray, own: slice, forecast: bool = False
     ) -> Estimate:
         bands, parts = _bands(tiles), None
         kinds.constrain(bands, values, own, self.info.columns, forecast)
-        np.copyto(bands, values[:, own], where=~np.isnan(values[:, own]))
         if tiles[0].parts is not None:
             parts = np.concatenate([tile.parts for tile in tiles], axis=1)
             # The residual is all that is left, so that the parts sum to the value given out.
-            parts[..., 2] = bands[0] - parts[..., 0] - parts[..., 1]
+            value = np.where(np.isnan(values[:, own]), bands[0], values[:, own])
+            parts[..., 2] = value - parts[..., 0] - parts[..., 1]
         strength, residual = np.mean([(tile.strength, tile.residual) for tile in tiles], axis=0)
-        return Estimate(bands[0], bands[1], bands[2], strength, residual, parts)
+        return Estimate(bands, strength, residual, parts)
+
+
+def _size(place: slice) -> int:
+    return place.stop - place.start
 
 
 def _bands(tiles: list[Estimate]) -> np.ndarray:
-    return np.concatenate([(tile.value, tile.lo, tile.hi) for tile in tiles], axis=2)
+    return np.concatenate([tile.bands for tile in tiles], 2) if tiles[1:] else tiles[0].bands
 
 
 def _cut(values: np.ndarray, first: int, stop: int) -> np.ndarray:

@@ -41,7 +41,8 @@ def constrain(
 
     They are (1 or 3, batch, time, channel): a value, or a value, `lo` and `hi`.
     Each rule keeps the order of estimates, so a value stays between its `lo` and `hi`. An angle's
-    are all turned with the first, and may pass zero or the period.
+    are all turned with the first, and may pass zero or the period. A forecast's `own` lies past the
+    end of `values`.
     """
     for index, channel in enumerate(channels):
         column, guess = values[..., index : index + 1], estimates[..., index : index + 1]
@@ -50,6 +51,8 @@ def constrain(
             guess[:] = guess.clip(guess[0] - channel.period / 2, guess[0] + channel.period / 2)
             guess -= (guess[0] - start) // channel.period * channel.period
             continue
+        if forecast and channel.kind in ("counter", "state"):
+            column = np.pad(column, ((0, 0), (0, guess.shape[2]), (0, 0)), constant_values=np.nan)
         if channel.kind == "counter":
             guess[:] = _count(guess, column, own, channel, forecast)
         if channel.rests_at_zero:

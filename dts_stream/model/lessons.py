@@ -8,7 +8,8 @@ from torch import Tensor
 
 from dts_stream.model import diffusion, masks
 from dts_stream.model.calibration import COVER, Marks, trust, widen
-from dts_stream.model.frame import CORE, DAY_MS, PAST, SPAN, Frame
+from dts_stream.model.cells import pick
+from dts_stream.model.frame import AHEAD, CORE, DAY_MS, PAST, SPAN, Frame
 from dts_stream.model.group import Group
 from dts_stream.model.guided import Chain, GuidedModel
 from dts_stream.model.history import History
@@ -71,14 +72,15 @@ class GuidedLessons:
         else:
             chain, departure = self._denoise(rng, batch)
         index, reach = chain.cells.index, chain.predictions[-1].reach
-        value, truth = departure.take(index), batch.truth.take(index)
+        value, truth = pick(departure, index), pick(batch.truth, index)
         cost = (value - truth).abs()
         size = chain.cells.unit
         if reach is not None:
-            miss = (truth - value.detach())[:, None] * reach.new_tensor([-1, 1]) - reach
+            error = truth - value.detach()
+            miss = torch.stack([-error, error]) - reach
             tail = (1 - COVER) / 2
-            cost = cost + torch.maximum((1 - tail) * miss, -tail * miss).sum(1)
-            size = reach.detach().sum(1)
+            cost = cost + torch.maximum((1 - tail) * miss, -tail * miss).sum(0)
+            size = reach.detach().sum(0)
         # Weights that depend only on the inputs leave each quantile where it is. These give each
         # pattern a like say, and keep a few wild cells from drowning the rest.
         pattern = batch.pattern[index // batch.truth[0].numel()]
@@ -88,7 +90,7 @@ class GuidedLessons:
         share = torch.bincount(batch.pattern, minlength=masks.PATTERNS) / len(batch.pattern)
         loss = (cost * weight * (share / total.clamp(min=1e-9))[pattern]).sum() * 4
         for prediction in chain.predictions:
-            error = (prediction.clean - chain.line - batch.truth) * batch.known
+            error = (prediction.clean - batch.truth) * batch.known
             error = error / batch.frame.spread
             loss = loss + _RECONSTRUCTION * (
                 diffusion.reconstruction_loss(error, self.model.recipe.fourier).log1p().mean()
@@ -113,7 +115,7 @@ class GuidedLessons:
             group.widen.copy_(widen(marks))
 
     def _draw(self, rng: np.random.Generator, group: Group, count: int, held_out: bool) -> _Batch:
-        span = range(CORE // 4 - SPAN, CORE // 4)
+        span = range(AHEAD + 8 - SPAN, AHEAD + 8)
         values, start, usable = self.history.draw(rng, count, span, held_out)
         hidden, scored, pattern = masks.cut(rng, count, len(group.members))
         device = group.links.device
@@ -130,8 +132,8 @@ class GuidedLessons:
         if not held_out:
             # Levels drift, so the network must not lean on their exact values.
             frame.level.add_(0.3 * diffusion.white(rng, frame.level))
-        truth = frame.to_local(truth[..., PAST:]) - frame.line[..., PAST:]
-        known = ~truth.isnan() & use[:, None, PAST:] & (frame.before >= 0)
+        truth = frame.to_local(truth[..., PAST:]) - frame.core
+        known = ~truth.isnan() & use[:, None, PAST:] & (frame.before[..., PAST:] >= 0)
         return _Batch(
             group, frame, truth.where(known, 0), known, known & score[:, None], patterns, first
         )
@@ -147,12 +149,11 @@ class GuidedLessons:
 
     def _mark(self, exam: _Batch) -> Marks:
         chain, departure = self.model.run(exam.group, exam.frame, exam.wanted)
-        index, reach = chain.cells.index, chain.predictions[-1].reach
-        row, channels = index // CORE, exam.truth.shape[1]
+        index, row, channels = chain.cells.index, chain.cells.row, exam.truth.shape[1]
         columns = (
             exam.truth.take(index),
             departure.take(index),
-            chain.cells.unit[:, None].expand(-1, 2) if reach is None else reach,
+            chain.reach.T,
             row % channels,
             chain.cells.gap_class,
             exam.pattern[row // channels],

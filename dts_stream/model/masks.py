@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from dts_stream.model.frame import CORE, PAST, SPAN
+from dts_stream.model.frame import AHEAD, CORE, LEAD, LIVE, PAST, SPAN, WINDOW
 
 SCATTER, DENSE, OUTAGE, BLACKOUT, FORECAST, SILENCE = range(6)
 PATTERNS = 6
 _SHARES = (0.17, 0.13, 0.24, 0.17, 0.26, 0.03)
-NEAR, FAR = 16, 48  # the two horizons that the model forecasts in one call
+FAR = 48  # the longest horizon that the model forecasts in one call
 
 
 def cut(rng: np.random.Generator, count: int, channels: int) -> tuple[np.ndarray, ...]:
@@ -30,21 +30,21 @@ def cut(rng: np.random.Generator, count: int, channels: int) -> tuple[np.ndarray
         return (time >= start) & (time < start + length) & (rng.random(length.shape) < chance)
 
     longest = np.where(rng.random(kind.shape) < 0.85, 24, 56)
-    outage = runs(channels, longest, max(0.55, 1 / channels), PAST + 8, SPAN - 8)
+    outage = runs(channels, longest, max(0.55, 1 / channels), PAST + LEAD - 8, PAST + LIVE - 8)
     outage |= runs(channels, longest, 0.7, 0, PAST)
-    blackout = runs(1, longest / 2, 1, PAST + 14, SPAN - 14) | runs(1, longest / 2, 1, 0, SPAN)
+    blackout = runs(1, longest / 2, 1, PAST + LEAD - 2, PAST + LIVE - 14)
+    blackout |= runs(1, longest / 2, 1, 0, PAST + LIVE)
     hidden |= outage & (kind == OUTAGE) | blackout & (kind == BLACKOUT)
 
-    ahead = np.select([kind == FORECAST, kind == SILENCE], [NEAR, FAR], 0)
+    ahead = np.select([kind == FORECAST, kind == SILENCE], [AHEAD, FAR], 0)
     # Some spans end early, start late, or lack a channel throughout.
     short = rng.integers(0, 32, kind.shape) * (rng.random(kind.shape) < 0.04)
-    young = rng.integers(0, PAST + 24, kind.shape) * (rng.random(kind.shape) < 0.08)
-    hidden |= (time >= SPAN - np.maximum(ahead, short)) | (time < young)
+    young = rng.integers(0, PAST + LEAD + 8, kind.shape) * (rng.random(kind.shape) < 0.08)
+    hidden |= (time >= SPAN - np.maximum(ahead, AHEAD + short * (ahead == 0))) | (time < young)
     hidden |= rng.random((count, channels, 1)) < 0.01
     core = np.arange(CORE)
-    scored = np.where(
-        ahead[:, 0] > 0, core >= CORE - ahead[:, 0], (core >= 12) & (core < CORE - 12)
-    )
+    window = (core >= LEAD - 2) & (core < LEAD + WINDOW + 2)
+    scored = np.where(ahead[:, 0] > 0, core >= CORE - ahead[:, 0], window)
     return hidden, scored, pattern
 
 

@@ -78,17 +78,23 @@ class _Attention(nn.Module):
         super().__init__()
         self.heads = heads
         self.query, self.out = nn.Linear(width, width), nn.Linear(width, width)
-        self.key_value = nn.Linear(width, 2 * width)
+        # With one head, `query` and `out` can stand for these too.
+        self.key_value = nn.Linear(width, 2 * width) if heads > 1 else None
 
     def forward(self, tokens: Tensor, source: Tensor) -> Tensor:
-        query = self.query(tokens).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-        key, value = (
-            self.key_value(source).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        if self.key_value is None:
+            return self.out(_attend(self.query(tokens), source, source))
+        query, key, value = (
+            part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for part in (self.query(tokens), *self.key_value(source).chunk(2, -1))
         )
-        # Softmax written out: torch's own is ten times slower on rows this short.
-        weights = (query @ key.mT * query.shape[-1] ** -0.5).clamp(-30, 30).exp()
-        mixed = weights / weights.sum(-1, keepdim=True) @ value
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return self.out(_attend(query, key, value).transpose(1, 2).flatten(2))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    # Softmax written out: torch's own is ten times slower on rows this short.
+    weights = (query @ key.mT * query.shape[-1] ** -0.5).clamp(-30, 30).exp()
+    return weights / weights.sum(-1, keepdim=True) @ value
 
 
 class _Block(nn.Module):

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 _MOMENTUM = 0.9
 
@@ -9,22 +10,39 @@ _MOMENTUM = 0.9
 class Optimiser:
     def __init__(self, weights: list[Tensor], matrices: list[Tensor], decay: float) -> None:
         """`matrices` are those of `weights` that Muon steps."""
-        self.matrices, self.decay = matrices, decay
-        self.momenta = [torch.zeros_like(matrix) for matrix in matrices]
-        others = [weight for weight in weights if not any(weight is one for one in matrices)]
-        self.adam = torch.optim.AdamW(others, betas=(0.9, 0.98), weight_decay=decay, fused=True)
+        self.weights, self.decay = weights, decay
+        self.is_matrix = [any(weight is one for one in matrices) for weight in weights]
+        self.momenta = [torch.zeros_like(weight) for weight in weights]
+        self.squares = [torch.zeros_like(weight) for weight in weights]
+        self.steps = [weight.new_zeros(()) for weight in weights]
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        self.adam.param_groups[0]["lr"] = rate
-        self.adam.step()
-        for matrix, momentum in zip(self.matrices, self.momenta, strict=True):
-            if matrix.grad is not None:
-                momentum.lerp_(matrix.grad, 1 - _MOMENTUM)
-                direction = _orthogonal(matrix.grad.lerp(momentum, _MOMENTUM))
-                # Scaled so that a step is about as large as Adam's at the same rate.
-                size = 0.2 * max(matrix.shape) ** 0.5
-                matrix.mul_(1 - rate * self.decay).sub_(direction, alpha=rate * size)
+    def step(self, gradients: list[Tensor], rate: float) -> None:
+        others = []
+        states = zip(self.weights, gradients, self.momenta, self.squares, self.steps, strict=True)
+        for is_matrix, state in zip(self.is_matrix, states, strict=True):
+            if not is_matrix:
+                others.append(state)
+                continue
+            matrix, gradient, momentum = state[:3]
+            momentum.lerp_(gradient, 1 - _MOMENTUM)
+            direction = _orthogonal(gradient.lerp(momentum, _MOMENTUM))
+            # Scaled so that a step is about as large as Adam's at the same rate.
+            size = 0.2 * max(matrix.shape) ** 0.5
+            matrix.mul_(1 - rate * self.decay).sub_(direction, alpha=rate * size)
+        weights, gradients, momenta, squares, steps = map(list, zip(*others, strict=True))
+        # The function, because the class imports torch's compiler, which takes two seconds.
+        adamw(
+            *(weights, gradients, momenta, squares, [], steps),
+            fused=True,
+            amsgrad=False,
+            beta1=_MOMENTUM,
+            beta2=0.98,
+            lr=rate,
+            weight_decay=self.decay,
+            eps=1e-8,
+            maximize=False,
+        )
 
 
 def _orthogonal(matrix: Tensor) -> Tensor:

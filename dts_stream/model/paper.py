@@ -1,5 +1,7 @@
 """The paper's model: unconditional, on all channels at once, and filled by gradient guidance."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from dts_stream.model import diffusion
 from dts_stream.model.estimate import line_estimate
 from dts_stream.model.folder import ModelInfo
 from dts_stream.model.guidance import GradientGuidance
-from dts_stream.model.guided import Noise, Result
+from dts_stream.model.guided import Noise, Result, mean_where
 from dts_stream.model.history import History
 from dts_stream.model.network import Network, Parts
 from dts_stream.windows.gaps import straight_line
@@ -28,7 +30,8 @@ class PaperModel(nn.Module):
         super().__init__()
         self.recipe, shape, channels = info.recipe, info.recipe.shape, len(info.columns)
         self.span = self.length = shape.length
-        self.margin, self.horizons = shape.length // 6, (shape.length // 3,)
+        self.margin, self.ahead, self.horizons = shape.length // 6, 0, (shape.length // 3,)
+        self.window = shape.length - 2 * self.margin
         self.embed = nn.Conv1d(channels, shape.width, 3, padding=1)
         self.network = Network(shape, channels, shape.length)
         scalers = [(column.centre, _DEVIATIONS * column.scale) for column in info.columns]
@@ -50,9 +53,10 @@ class PaperModel(nn.Module):
         return self.parts(state, level).total()
 
     def estimate(
-        self, values: Tensor, start: Tensor, own: slice, parts: bool, noise: Noise
-    ) -> Result:
+        self, values: Tensor, start: Tensor, places: Sequence[slice], parts: bool, noise: Noise
+    ) -> list[Result]:
         """One sample. It has no spread of its own, so it borrows the straight line's interval."""
+        (own,) = places
         observed, measured = ~values.isnan(), self.scaled(values).nan_to_num(0)
         guidance = GradientGuidance(
             self.denoise, measured, observed, noise, self.recipe.eta, self.recipe.gamma
@@ -61,16 +65,14 @@ class PaperModel(nn.Module):
         value = values.where(observed, self.centre + self.unit * last.total())[..., own]
         line = line_estimate(values.mT.cpu().numpy(), own)
         reach = torch.from_numpy(line.hi - line.value).to(values.device).mT
-        strength, residual = (
-            (size.abs() * mask).sum((1, 2)) / mask.sum((1, 2)).clamp(min=1)
-            for size, mask in ((guidance.moved, ~observed), (last.total() - measured, observed))
-        )
+        strength = mean_where(~observed[..., own], guidance.moved[..., own].abs())
+        residual = mean_where(observed, (last.total() - measured).abs())
         pieces = torch.stack([self.centre + self.unit * last.trend, self.unit * last.season])
         bands = torch.stack([value, value - reach, value + reach])
-        return Result(bands, strength, residual, pieces[..., own] if parts else None)
+        return [Result(bands, strength, residual, pieces[..., own] if parts else None)]
 
     def draw(self, values: Tensor, start: Tensor, noise: Noise) -> Tensor:
-        return self.estimate(values, start, slice(0, self.length), False, noise).bands[0]
+        return self.estimate(values, start, [slice(0, self.length)], False, noise)[0].bands[0]
 
     def generate(self, count: int, noise: Noise) -> Tensor:
         return self.centre + self.unit * self._sample(noise, self.recipe.steps, None).total()

@@ -19,11 +19,20 @@ _OWN_RIDGE, _LAGGED_RIDGE, _SAME_STEP_RIDGE = 100.0, 500.0, 10.0
 
 
 class Operators(NamedTuple):
-    """The prior over a stretch of cells, ordered by channel, then time. Each maps a row vector."""
+    """The prior over a stretch of cells, in the order of `by_time`. Each maps a row vector."""
 
     whiten: Tensor  # (cell, cell): a departure from the mean -> its innovations
     colour: Tensor  # the inverse
     ahead: Tensor  # (value, cell): the LAGS + 1 values before the stretch -> its mean
+
+
+def by_time(cells: Tensor) -> Tensor:
+    """(batch, channel, time) as rows in order of time, so that any run of steps is a slice."""
+    return cells.mT.flatten(1)
+
+
+def by_channel(rows: Tensor, channels: int) -> Tensor:
+    return rows.unflatten(1, (-1, channels)).mT.contiguous()
 
 
 def fit(changes: Tensor, known: Tensor) -> Tensor:
@@ -75,8 +84,8 @@ def unroll(taps: Tensor, length: int) -> Operators:
     on_values = pad(taps, (0, 1)) - pad(taps, (1, 0))
     lag = torch.arange(length)[:, None] - torch.arange(-LAGS - 1, length)
     band = on_values[..., lag.clamp(0, LAGS + 1)] * ((lag >= 0) & (lag <= LAGS + 1))
-    band = band.transpose(1, 2).flatten(0, 1)  # (innovation, channel, time)
-    given, whiten = band[..., : LAGS + 1].flatten(1).T, band[..., LAGS + 1 :].flatten(1).T
+    band = band.permute(2, 0, 1, 3).flatten(0, 1)  # (innovation, channel, time)
+    given, whiten = by_time(band[..., : LAGS + 1]).T, by_time(band[..., LAGS + 1 :]).T
     colour = whiten.inverse()
     return Operators(*(_tidy(matrix) for matrix in (whiten, colour, -given @ colour)))
 

@@ -4,25 +4,36 @@ Torch's own way, splitting every small operation, gains less here. And its threa
 other by spinning, which makes it many times slower once anything else wants a core.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 
 
+def threads(device: torch.device | str) -> int:
+    """As many as torch is allowed, which `OMP_NUM_THREADS` sets."""
+    return torch.get_num_threads() if torch.device(device).type == "cpu" else 1
+
+
 @contextmanager
 def cores(device: torch.device | str) -> Iterator[Callable[..., Iterator[Any]]]:
-    """A `map` over as many threads as torch was allowed, which `OMP_NUM_THREADS` sets."""
-    allowed = torch.get_num_threads()
-    if allowed == 1 or torch.device(device).type != "cpu":
+    """A `map` over `threads(device)` threads."""
+    if (allowed := threads(device)) == 1:
         yield map
         return
+    pool = _pool(allowed, os.getpid())
     torch.set_num_threads(1)
-    pool = ThreadPoolExecutor(allowed)
     try:
         yield lambda work, items: pool.map(work, items) if len(items) > 1 else map(work, items)
     finally:
-        pool.shutdown(cancel_futures=True)
         torch.set_num_threads(allowed)
+
+
+@cache
+def _pool(size: int, process: int) -> ThreadPoolExecutor:
+    """Kept, because a new thread's first batch is slow. A forked process needs its own."""
+    return ThreadPoolExecutor(size, "dts-model", torch.set_num_threads, (1,))

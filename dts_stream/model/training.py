@@ -11,7 +11,7 @@ import torch
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.errors import DtsError
 from dts_stream.model.folder import PRESETS, ModelInfo, Recipe
-from dts_stream.model.frame import PAST
+from dts_stream.model.frame import LEAD, PAST
 from dts_stream.model.guided import GuidedModel
 from dts_stream.model.history import History
 from dts_stream.model.imputer import Imputer, build, pick_device
@@ -48,7 +48,7 @@ def train(
     data = History(history, channels, kinds or {})
     info = ModelInfo(
         step_ms=step_ms,
-        context=PAST + GuidedModel.margin if recipe.preset == "default" else recipe.shape.length,
+        context=PAST + LEAD if recipe.preset == "default" else recipe.shape.length,
         columns=data.columns,
         groups=data.groups(),
         recipe=recipe,
@@ -99,8 +99,9 @@ def _descend(
 
     streams = lessons.rng.spawn(_BATCHES_A_STEP)
 
-    def gradients(rng: np.random.Generator) -> Sequence[torch.Tensor]:
-        return torch.autograd.grad(lessons.loss(rng), weights, materialize_grads=True)
+    def gradient(rng: np.random.Generator) -> torch.Tensor:
+        parts = torch.autograd.grad(lessons.loss(rng), weights, materialize_grads=True)
+        return torch.cat([part.flatten() for part in parts])
 
     @torch.no_grad()
     def examine(candidate: list[torch.Tensor]) -> float:
@@ -116,10 +117,11 @@ def _descend(
     step, exam_at, stalled, over = 0, 100, 0, spent(0) + reserve >= 1
     while not over and stalled < lessons.patience:
         step += 1
-        for weight, *parts in zip(weights, *each(gradients, streams), strict=True):
-            weight.grad = torch.stack(parts).mean(0)
-        if torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True).isfinite():
-            optimiser.step(lessons.rate * min(step / _WARM_UP, 1))
+        mean = torch.stack(list(each(gradient, streams))).mean(0)
+        if (size := mean.norm()).isfinite():
+            parts = (mean / size.clamp(min=1)).split([weight.numel() for weight in weights])
+            shaped = [part.view_as(weight) for part, weight in zip(parts, weights, strict=True)]
+            optimiser.step(shaped, lessons.rate * min(step / _WARM_UP, 1))
         with torch.no_grad():
             torch._foreach_lerp_(average, weights, max(1 - lessons.memory, 8 / (step + 8)))
         over = spent(step) + reserve >= 1

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from dts_stream.model.frame import CORE
+from dts_stream.model.frame import AHEAD, LIVE
 
-_HIDDEN = 16
+_HIDDEN = 8
+_SIGNS = 9
 _FLOOR = 0.05
 
 
@@ -19,31 +20,32 @@ class Volatility(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        lag = torch.arange(CORE) - torch.arange(CORE)[:, None]
+        lag = torch.arange(LIVE) - torch.arange(LIVE)[:, None]
         near = (-lag.abs() / 3).exp()
         kernels = [(-lag.abs() / 12).exp(), near * (lag > 0), near * (lag < 0)]
-        self.register_buffer("kernels", torch.stack(kernels)[:, None].contiguous(), False)
-        self.identity = nn.Parameter(torch.zeros(channels, _HIDDEN))
-        self.hidden = nn.Parameter(0.4 * torch.randn(_HIDDEN, 9))
-        self.out = nn.Parameter(torch.zeros(1, _HIDDEN + 9))
+        self.register_buffer("kernels", torch.stack(kernels), False)
+        self.identity = nn.Parameter(torch.zeros(_HIDDEN, 1, channels, 1))
+        self.hidden = nn.Parameter(0.4 * torch.randn(_HIDDEN, _SIGNS))
+        self.out = nn.Parameter(torch.zeros(1, _HIDDEN + _SIGNS))
 
-    def forward(self, surprise: Tensor, observed: Tensor, channels: Tensor) -> Tensor:
-        """From the innovations of the straight line. All are (batch, channel, CORE)."""
+    def forward(self, surprise: Tensor, seen: Tensor, channels: Tensor) -> Tensor:
+        """From the straight line's innovations over the LIVE steps, to sizes over the core."""
         with torch.no_grad():
-            seen = observed.float()
             sound = seen * pad(seen[..., :-1], (1, 0), value=1)
-            size = surprise.abs()
+            size = surprise.abs() + _FLOOR
             weight = sound + 0.02
-            sums = torch.stack([size * weight, weight]).flatten(1, 2) @ self.kernels
-            local = (sums[:, 0] + 1e-3 * _FLOOR) / (sums[:, 1] + 1e-3)
-            wide, before, after = (local + _FLOOR).log().view(3, *size.shape)
-            own = (size + _FLOOR).log() - wide
+            pair = torch.stack([size * weight, weight]).view(1, -1, LIVE).expand(3, -1, -1)
+            total, count = (pair @ self.kernels).view(3, 2, *size.shape).unbind(1)
+            wide, before, after = (total + 2e-3 * _FLOOR).div_(count + 1e-3).log_()
+            own = size.log_() - wide
             crowd = own.mean(1, keepdim=True).expand_as(own)
             mood = wide.mean(1, keepdim=True).expand_as(own)
             signs = [wide, before - wide, after - wide, own, own * sound, crowd, mood, sound, seen]
-            facts = torch.stack(signs, 2).clamp(-5, 5)
-        hidden = (self.hidden @ facts + self.identity[channels, :, None]).relu()
+            facts = torch.stack(signs).clamp_(-5, 5).flatten(1)
+        hidden = (self.hidden @ facts).view(-1, *size.shape)
+        hidden = hidden.add_(self.identity[:, :, channels]).relu_().flatten(1)
         learned = self.out[:, :_HIDDEN] @ hidden + self.out[:, _HIDDEN:] @ facts
-        learned = learned[:, :, 0] + 0.5 * (wide - mood)
+        learned = learned.view_as(wide) + 0.5 * (wide - mood)
         # Guidance sees only ratios; the overall size comes from the measurements.
-        return (mood + (learned - learned.mean((1, 2), keepdim=True)).clamp(-4, 4)).exp()
+        live = mood + (learned - learned.mean((1, 2), keepdim=True)).clamp(-4, 4)
+        return torch.cat([live, wide[..., -1:].expand(-1, -1, AHEAD)], -1).exp()

@@ -80,10 +80,11 @@ def process(model: "Imputer", ready: Ready, config: Config) -> list[Message]:
     """Fill and forecast a batch of windows, and encode them. The caller records the latency."""
     windows, as_rows = config.windows, config.output.format == "rows"
     began = time.perf_counter()
-    filled = fill_spans(model, ready.spans, windows.max_gap, config.output.parts)
+    horizon = 0 if as_rows else windows.horizon
+    filled = fill_spans(model, ready.spans, windows.max_gap, config.output.parts, horizon)
     forecast = None
-    if windows.horizon and not as_rows:
-        forecast = forecast_spans(model, ready.spans, windows.horizon, windows.max_gap)
+    if horizon:
+        forecast = forecast_spans(model, ready.spans, horizon, windows.max_gap, filled)
     metrics.inferred(filled, forecast, time.perf_counter() - began)
     audit(model, ready.spans, windows.max_gap, config.metrics.audit_share)
     encoder = Encoder(model.info.id, model.info.channels, model.info.step_ms)

@@ -14,6 +14,16 @@ def next_measured(observed: np.ndarray) -> np.ndarray:
     return observed.shape[1] - 1 - previous_measured(observed[:, ::-1])[:, ::-1]
 
 
+def measured_within(observed: np.ndarray, steps: int) -> np.ndarray:
+    """Whether each cell, or one at most so many steps before it, is measured."""
+    found, covered = observed.copy(), 0
+    while covered < steps:
+        shift = min(covered + 1, steps - covered)
+        found[:, shift:] = found[:, shift:] | found[:, :-shift]
+        covered += shift
+    return found
+
+
 def gap_ends(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The measurements before and after each cell, and how far along it lies, from 0 to 1.
 

@@ -4,6 +4,8 @@ A new reading is only appended to a log, as one row of bytes. The log is folded 
 is due, so that NumPy is called once a window and not once a reading.
 """
 
+import operator
+from bisect import bisect_left
 from typing import NamedTuple
 
 import msgspec
@@ -56,8 +58,8 @@ class Store(msgspec.Struct, array_like=True, gc=False):
         if not log:
             return rows, seen
         new = np.frombuffer(log, np.int64).reshape(-1, _VALUES + channels)
-        steps = np.concatenate([rows.step[-1:], new[:, _STEP]])
-        if (steps[1:] > steps[:-1]).all():
+        steps = rows.step[-1:].tolist() + new[:, _STEP].tolist()
+        if all(map(operator.lt, steps, steps[1:])):
             rows = _join(rows, _as_rows(new))
         else:
             first = np.unique(np.concatenate([seen[:, 1], new[:, _DIGEST]]), return_index=True)[1]
@@ -70,9 +72,14 @@ class Store(msgspec.Struct, array_like=True, gc=False):
 
     @classmethod
     def of(cls, rows: Rows, seen: np.ndarray, first_row: int, first_open_step: int) -> "Store":
-        kept = Rows(*(column[first_row:] for column in rows))
-        kept = kept._replace(offset=kept.offset[kept.step.searchsorted(first_open_step) :])
-        return cls(*(part.tobytes() for part in (*kept, seen[seen[:, 0] >= first_open_step])))
+        return cls(
+            rows.step[first_row:].tobytes(),
+            rows.readings[first_row:].tobytes(),
+            rows.mark[first_row:].tobytes(),
+            rows.offset[bisect_left(rows.step.data, first_open_step, first_row) :].tobytes(),
+            rows.values[first_row:].tobytes(),
+            seen.compress(seen[:, 0] >= first_open_step, 0).tobytes(),
+        )
 
 
 def log_width(channels: int) -> int:

@@ -3,8 +3,9 @@
 Windows are numbered from the epoch: window `n` starts at step `n * window`.
 """
 
+import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import msgspec
 import numpy as np
 
 from dts_stream.windows.batch import Layout
-from dts_stream.windows.store import Rows, Store
+from dts_stream.windows.store import Store
 
 NEVER = -(2**50)  # a step or window before any other
 SEALED = -1
@@ -61,7 +62,8 @@ class Tombstone(msgspec.Struct, array_like=True, frozen=True, gc=False):
 class Due(NamedTuple):
     window: int
     revision: int
-    rows: Rows
+    step: np.ndarray  # the steps of its span that have a reading
+    values: np.ndarray
 
 
 class Track(msgspec.Struct, array_like=True, gc=False):
@@ -96,24 +98,24 @@ class Track(msgspec.Struct, array_like=True, gc=False):
         layout, size = rules.layout, rules.layout.window
         rows, seen = (self.store or Store()).fold(self.log, rules.channels)
         self.log = bytearray()
-        steps, closed = rows.step.tolist(), rules.closed(self.head)
+        steps, closed = rows.step.data, rules.closed(self.head)
         through = max(through, closed, steps[-1] // size if flush else NEVER)
         through = max([through, *self.sent])
         for window in self._within_reach(rules, steps, through):
             start = window * size
             first = bisect_left(steps, start - layout.context)
             stop = bisect_left(steps, rules.span_end(window))
-            revision = int(rows.readings[first:stop].sum())
+            revision = int(np.add.reduce(rows.readings[first:stop], dtype=np.int32))
             if tombstone:
                 if tombstone.seals(window):
                     continue
                 revision += tombstone.sent.get(window, 0)
             if self.sent.get(window) == revision:
                 continue
-            reach = slice(*(bisect_left(steps, at) for at in (start - rules.max_gap, start + size)))
-            if not np.isnan(rows.values[reach]).all():
+            reach = bisect_left(steps, start - rules.max_gap), bisect_left(steps, start + size)
+            if not all(map(math.isnan, rows.values[slice(*reach)].flat)):
                 self.sent[window] = revision
-                yield Due(window, revision, Rows(*(column[first:stop] for column in rows)))
+                yield Due(window, revision, rows.step[first:stop], rows.values[first:stop])
 
         self.first_open = rules.first_open(self.progress)
         self.sent = {window: n for window, n in self.sent.items() if window >= self.first_open}
@@ -123,7 +125,7 @@ class Track(msgspec.Struct, array_like=True, gc=False):
         self.store = Store.of(rows, seen, keep, rules.first_accepted(self.progress))
         self.oldest_mark = int(rows.mark[keep:].min())
 
-    def _within_reach(self, rules: Rules, steps: list[int], through: int) -> Iterator[int]:
+    def _within_reach(self, rules: Rules, steps: Sequence[int], through: int) -> Iterator[int]:
         """The open windows that have a reading inside them, or at most `max_gap` steps before."""
         window, size = self.first_open, rules.layout.window
         while (row := bisect_left(steps, window * size - rules.max_gap)) < len(steps):

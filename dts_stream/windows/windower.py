@@ -22,7 +22,7 @@ from dts_stream.windows.store import log_rows, log_width
 from dts_stream.windows.track import NEVER, SPREAD, Due, Rules, Tombstone, Track
 
 STATE_VERSION = 1
-BATCH_CELLS = 250_000
+BATCH_CELLS = 750_000
 MIN_EXPIRY_S = 7200  # a device that uploads hourly keeps its state, however short its step
 MIN_SCAN_MS = 100
 GRACE_STEPS = 2  # a reading is due after one step, and may be late by most of another
@@ -138,7 +138,8 @@ class Windower:
             start = np.array([item.window for _, item, _ in batch]) * layout.window
             values = np.full((len(batch), layout.span, channels), np.nan)
             for span, first, (_, item, _) in zip(values, start.tolist(), batch, strict=True):
-                span[item.rows.step - (first - layout.context)] = item.rows.values
+                whole = len(item.step) == layout.span
+                span[slice(None) if whole else item.step - (first - layout.context)] = item.values
             keys, items, due_ms = zip(*batch, strict=True)
             revision = [item.revision for item in items]
             yield Ready(Spans(layout, start, values), list(keys), revision, list(due_ms))

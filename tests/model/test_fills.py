@@ -97,6 +97,29 @@ def test_a_forecast_starts_after_the_newest_reading(imputer):
     assert (ahead.start - spans.start).tolist() == [8, 48]
 
 
+@pytest.mark.parametrize("layout", [LAYOUT, Layout(152, 40, 16), Layout(152, 32, 5)])
+@pytest.mark.parametrize("horizon", [12, 17])
+def test_a_forecast_made_with_the_fill_changes_neither(imputer, layout, horizon):
+    rows = np.arange(0, 2400, 200)[:, None] + np.arange(layout.span)
+    spans = Spans(layout, plant.FIRST_STEP + rows[:, layout.context], GAPPY[rows])
+    spans.values[1], spans.values[2, -3:], spans.values[3, :, 0] = TRUTH[rows[1]], np.nan, np.nan
+    filled = fill_spans(imputer, spans, 48, horizon=horizon)
+    together = filled.estimate, forecast_spans(imputer, spans, horizon, 48, filled).estimate
+    apart = fill_spans(imputer, spans, 48), forecast_spans(imputer, spans, horizon, 48)
+    for one, other in zip(together, apart, strict=True):
+        for name in ("value", "lo", "hi", "strength", "residual"):
+            np.testing.assert_allclose(getattr(one, name), getattr(other.estimate, name), 1e-4)
+
+
+def test_a_window_and_its_forecast_take_one_pass(imputer, monkeypatch):
+    passes, run = [], imputer.model.run
+    monkeypatch.setattr(imputer.model, "run", lambda *given: passes.append(1) or run(*given))
+    spans = spans_of(TRUTH[:400])
+    spans.values[:, 200, 0] = np.nan
+    ahead = forecast_spans(imputer, spans, 12, 48, fill_spans(imputer, spans, 48, horizon=12))
+    assert len(passes) == 1 and np.isfinite(ahead.estimate.hi).all()
+
+
 def test_sample_paths_are_joint_repeatable_and_keep_measurements(imputer):
     spans = spans_of(TRUTH[:800])
     spans.values[:, 198:218] = np.nan

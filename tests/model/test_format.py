@@ -12,10 +12,10 @@ from dts_stream.model.imputer import Imputer, build
 from tests.model.support import spans_of
 
 INFO = b"""{
-  "format": 1, "step_ms": 600000, "context": 192, "groups": [[0, 1]],
+  "format": 1, "step_ms": 600000, "context": 152, "groups": [[0, 1]],
   "columns": [{"name": "a", "centre": 1, "scale": 2}, {"name": "b", "centre": 0, "scale": 1}],
   "recipe": {"preset": "default", "steps": 2, "eta": 1, "gamma": 0, "fourier": 1, "shape": {
-    "length": 64, "patch": 8, "width": 32, "heads": 1, "expand": 2,
+    "length": 72, "patch": 18, "width": 32, "heads": 1, "expand": 2,
     "encoder_blocks": 1, "decoder_blocks": 1}}
 }"""
 EXPECTED = [0.69796, 0.195789, 0.373575, -0.155847, 0.910764, 0.556707]  # recorded at release

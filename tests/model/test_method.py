@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dts_stream import plant
 from dts_stream.filling import fill_spans
@@ -30,20 +31,22 @@ def gaussian():
     operators, sigma = prior.unroll(taps, 12), 0.5 + torch.rand(1, 2, 12)
     observed = torch.rand(1, 2, 12) < 0.6
     observed[..., 9:] = False
-    root = sigma.view(-1, 1) * operators.colour
+    root = prior.by_channel(prior.by_time(sigma).T * operators.colour, 2).flatten(1)
     return operators, sigma, observed, root.T @ root
 
 
-def test_prior_guidance_is_the_gaussian_conditional(gaussian):
+@pytest.mark.parametrize("unknowns_a_slab", [20, 2])
+def test_prior_guidance_is_the_gaussian_conditional(gaussian, monkeypatch, unknowns_a_slab):
+    monkeypatch.setattr("dts_stream.model.guidance._UNKNOWNS_A_SLAB", unknowns_a_slab)
     operators, sigma, observed, covariance = gaussian
     seen = observed.flatten()
     gain = covariance[:, seen] @ covariance[seen][:, seen].inverse()
     prediction, measured = torch.randn(2, 1, 2, 12)
     guidance = PriorGuidance(operators, sigma, observed)
-    guided = guidance.guide(prediction, measured)
+    guided = prediction + guidance.guide(prediction, measured)
     expected = prediction.flatten() + gain @ (measured - prediction)[observed]
     torch.testing.assert_close(guided.flatten(), expected, atol=1e-3, rtol=0)
-    assert (guided - measured)[observed].abs().max() == 0 < (prediction - measured).abs().min()
+    assert (guided - measured)[observed].abs().max() < 1e-6 < (prediction - measured).abs().min()
 
     draws = PriorGuidance(operators, sigma.expand(8000, -1, -1), observed.expand(8000, -1, -1))
     noise = draws.noise(torch.randn(8000, 2, 12)).flatten(1)
@@ -116,6 +119,29 @@ def test_the_paper_preset_learns_the_data(paper):
     assert windows.shape == (64, 48, 4)
     assert (np.abs(windows.mean((0, 1)) - history.mean(0)) < history.std(0)).all()
     assert np.corrcoef(windows[..., 0].ravel(), windows[..., 1].ravel())[0, 1] < -0.5
+
+
+def test_the_model_keeps_to_its_device_and_never_waits_for_it_in_the_sampler(imputer, monkeypatch):
+    """What a GPU needs, as far as a CPU can show it."""
+    operations, sample = set(), diffusion.sample
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operations.add(operation.overloadpacket.__name__)
+            return operation(*args, **kwargs or {})
+
+    def watched(*given):
+        with Watch():
+            return sample(*given)
+
+    spans = spans_of(GAPPY)
+    expected = fill_spans(imputer, spans, 48, True, 12).estimate
+    monkeypatch.setattr(diffusion, "sample", watched)
+    with torch.device("meta"):  # where a tensor lands that is made with no device
+        found = fill_spans(imputer, spans, 48, True, 12).estimate
+    np.testing.assert_array_equal(found.value, expected.value)
+    assert "index_select" in operations
+    assert not operations & {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "_unique2"}
 
 
 def test_the_default_takes_two_guided_steps(imputer, monkeypatch):

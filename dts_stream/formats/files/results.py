@@ -15,7 +15,7 @@ from dts_stream.formats.files.dataset import Dataset
 from dts_stream.formats.files.grid import Grid, ranges
 from dts_stream.model.estimate import PART_NAMES, Estimate
 from dts_stream.windows.batch import Layout, Spans
-from dts_stream.windows.gaps import previous_measured
+from dts_stream.windows.gaps import measured_within
 
 if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
@@ -127,8 +127,7 @@ def path_tables(
     for chunk in _chunks(len(start), count * layout.span * len(data.channels), None):
         values = data.grid.take(every[chunk], start[chunk] - layout.context, layout.span)
         drawn = model.paths(values, start[chunk], layout.own, count)
-        previous = previous_measured(~np.isnan(values))
-        known = (previous >= 0) & (np.arange(layout.span)[:, None] - previous <= config.max_gap)
+        known = measured_within(~np.isnan(values), config.max_gap)
         drawn = np.where(known[:, None, layout.own], drawn, np.nan)
         at, path, offset = np.indices(drawn.shape[:3]).reshape(3, -1)
         columns = _label_columns(data, every[chunk][at], start[chunk][at] + offset)
