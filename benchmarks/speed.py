@@ -169,6 +169,7 @@ PARTS = {
     "scaling": scaling,
     "files": files,
     "stream": on_kafka("stream", "headline"),
+    "latency": on_kafka("stream", "latency"),
     "formats": on_kafka("stream", "by_format"),
     "series": on_kafka("stream", "by_series"),
     "flink": on_kafka("flink", "headline"),

@@ -2,6 +2,7 @@
 
 Each contestant runs in a process of its own on one torch thread, and reads the same topic. Its
 CPU time covers all its threads, from after its imports and model load to its last acknowledgement.
+For full load and for latency the worker has every core, as it does by default.
 """
 
 import json
@@ -17,7 +18,6 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 import numpy as np
-from kafka import KafkaAdminClient
 
 from benchmarks.traffic import Rig
 from dts_stream.config import Config
@@ -151,15 +151,14 @@ def quix_saits(model: str, config: Config, work: Backlog) -> Callable[[], object
     return app.run
 
 
-def latency_ms(
-    bench: Rig, series: int, rate: float, staggered: bool = False, workers: int = 1
-) -> dict[str, float]:
+def latency_ms(bench: Rig, series: int, rate: float, staggered: bool = False) -> dict[str, float]:
     """From sending the reading that closes a window to the broker's taking that window.
 
     Windows are aligned to the epoch, so devices that keep time all close theirs in the same step.
     `staggered` spreads their clocks over a window instead, which evens out the model's load.
+    Each series' first window warms the worker up, and is not counted.
     """
-    from confluent_kafka import Producer
+    from confluent_kafka import Producer  # in C, so that the devices take little of the machine
 
     config = bench.config()
     size, lookahead = config.windows.window, config.windows.lookahead
@@ -168,25 +167,23 @@ def latency_ms(
     plan = [(unit, step + ahead[unit]) for step in range(steps) for unit in range(series)]
     batch = [bench.messages(unit, step)[0] for unit, step in plan]
     stop, sent_ms = _SPAWN.Event(), np.zeros(len(plan))
-    arguments = bench.model, config, stop, max(CORES // workers, 1)
-    group = [_SPAWN.Process(target=_serve, args=arguments) for _ in range(workers)]
-    for worker in group:
-        worker.start()
+    producer = Producer({"bootstrap.servers": bench.address, "linger.ms": 5})
+    worker = _SPAWN.Process(target=_serve, args=(bench.model, config, stop))
+    worker.start()
 
-    def wait(done: Callable[[], bool]) -> None:
-        while not done():
-            if not all(worker.is_alive() for worker in group):
-                raise RuntimeError("a worker ended")
+    def wait_for(windows: int) -> None:
+        producer.flush()
+        time.sleep(1)
+        while len(_output(config)) < windows:
+            if not worker.is_alive():
+                raise RuntimeError(f"the worker ended with status {worker.exitcode}")
             time.sleep(1)
 
     try:
-        # librdkafka, so that the devices take little of the worker's machine.
-        producer = Producer({"bootstrap.servers": bench.address, "linger.ms": 5})
-        wait(lambda: _members(config) == workers)
         for step in range(2 * size):
             for key, value, _ in bench.messages(-1, step):
                 producer.produce(config.input.topic, value, key)
-        wait(lambda: bool(_output(config)))
+        wait_for(1)
         began = time.perf_counter()
         for first in range(0, len(batch), 50):
             time.sleep(max(began + first / rate - time.perf_counter(), 0))
@@ -195,39 +192,25 @@ def latency_ms(
                 producer.produce(config.input.topic, value, key)
             producer.poll(0)
         offered = len(batch) / (time.perf_counter() - began)
-        producer.flush()
-        closed = sum((steps - 1 + lead - lookahead) // size for lead in ahead)
-        time.sleep(1)
-        wait(lambda: len(_output(config)) > closed)
+        wait_for(1 + sum((steps - 1 + lead - lookahead) // size for lead in ahead))
     finally:
         stop.set()
-        for worker in group:
-            worker.join()
+        worker.join()
     delays = []
     for record in _output(config):
         window = json.loads(record.value)
-        if (unit := int(window["series"].removeprefix("unit-"))) >= 0:
-            start_ms = int(datetime.fromisoformat(window["start"]).timestamp() * 1000)
-            closing_step = start_ms // bench.info.step_ms - bench.first_step + size + lookahead
+        start_ms = int(datetime.fromisoformat(window["start"]).timestamp() * 1000)
+        if start := start_ms // bench.info.step_ms - bench.first_step:
+            unit, closing_step = int(window["series"].split("-")[-1]), start + size + lookahead
             delays.append(record.timestamp - sent_ms[(closing_step - ahead[unit]) * series + unit])
-    if os.environ.get("DBG"):
-        print([round(x.max()) for x in np.array_split(np.array(delays), len(delays) // 1000)])
     p50, p99 = np.percentile(delays, [50, 99]).tolist()
     return {"p50_ms": p50, "p99_ms": p99, "messages_per_second": offered}
 
 
-def _serve(model: str, config: Config, stop: Any, cores: int) -> None:
-    os.environ["OMP_NUM_THREADS"] = str(cores)
+def _serve(model: str, config: Config, stop: Any) -> None:
     from dts_stream.stream.worker import run_worker
 
     run_worker(model, config, False, stop)
-
-
-def _members(config: Config) -> int:
-    """The number of workers that have their partitions."""
-    with closing(KafkaAdminClient(bootstrap_servers=config.kafka.bootstrap_servers)) as admin:
-        group = admin.describe_groups([config.kafka.group])[config.kafka.group]
-    return len(group["members"]) if group["group_state"] == "Stable" else 0
 
 
 def _output(config: Config) -> list[Any]:
@@ -241,21 +224,22 @@ def _output(config: Config) -> list[Any]:
         return records
 
 
-def headline(bench: Rig, steps: int = 384, peer: bool = True) -> dict[str, Any]:
-    """1,000 series: messages per CPU-second beside the peers, and the latency at half load.
+def headline(bench: Rig, steps: int = 384) -> dict[str, float]:
+    """1,000 series: messages per CPU-second beside the peers, as the median of three turns each.
 
     Quix has no flush and so leaves each series' last window unfilled, which favours it a little.
     """
-    work = backlog(bench, 1000, steps)
-    ours = speed(bench, embedded, work)
-    figures: dict[str, Any] = {"embedded": ours.per_cpu_second}
-    figures["bare_client"] = speed(bench, bare_client, work).per_cpu_second
-    if peer:
-        figures["quix_saits"] = speed(bench, quix_saits, work).per_cpu_second
-    figures["full_load_per_second"] = full = speed(bench, embedded, work, CORES).per_second
-    for name, staggered in (("latency_in_step", False), ("latency_staggered", True)):
-        figures[name] = latency_ms(bench, 1000, full / 2, staggered=staggered)
-    return figures
+    work, contestants = backlog(bench, 1000, steps), (embedded, quix_saits, bare_client)
+    turns = [[speed(bench, one, work).per_cpu_second for one in contestants] for _ in range(3)]
+    figures = dict(zip((one.__name__ for one in contestants), np.median(turns, 0), strict=True))
+    return figures | {"vs_quix": figures["embedded"] / figures["quix_saits"]}
+
+
+def latency(bench: Rig, steps: int = 384) -> dict[str, Any]:
+    """At half of full load, which is the rate at which the worker clears a backlog."""
+    full = speed(bench, embedded, backlog(bench, 1000, steps), CORES).per_second
+    figures = {f"{n}_in_step": latency_ms(bench, n, full / 2) for n in (1000, 500, 100)}
+    return figures | {"1000_staggered": latency_ms(bench, 1000, full / 2, staggered=True)}
 
 
 def by_format(bench: Rig, steps: int = 128) -> dict[str, float]:

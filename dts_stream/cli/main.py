@@ -34,7 +34,7 @@ def cli() -> None:
 
 def main() -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
-    # At the default of 700 objects, the collector runs all through imports and batches of records.
+    # At its default threshold the collector runs all through imports and batches of records.
     gc.set_threshold(20_000)
     # Unwind as for Ctrl-C, so that no half-written file stays behind.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

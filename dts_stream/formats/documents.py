@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from dts_stream.formats.times import Refused
 
 BAD_QUALITY = object()  # stands in for a value whose quality code is not a good one
 
+_TEXT = bytes, str
 _DECIMAL = re.compile(r"-?[0-9]++\.[0-9]++")
 _decode_json = msgspec.json.Decoder().decode
 
@@ -36,9 +38,9 @@ class Reader:
         self._quality = [_getter(self._quality_path(channel)) for channel in channels]
 
     def documents(self, payload: object) -> list[Any]:
-        if isinstance(payload, Mapping):
-            return [payload]
-        if not payload or not isinstance(payload, bytes | str):
+        if not payload or not isinstance(payload, _TEXT):
+            if isinstance(payload, Mapping):
+                return [payload]
             raise Refused("not_an_object" if payload else "empty")
         if len(payload) > self._limits.message_bytes:
             raise Refused("too_large")
@@ -168,7 +170,7 @@ def _nests(value: object) -> bool:
 def _getter(path: str) -> Callable[[Any], Any]:
     """A function that finds the path in a document. A key may itself have dots in it."""
     if "." not in path:
-        return lambda document: document.get(path)
+        return methodcaller("get", path)
     head, rest = path.split(".", 1)
     inner = _getter(rest)
 

@@ -9,7 +9,8 @@ from dts_stream.model.cells import CLASSES
 
 COVER = 0.9
 _STRETCH, _STRETCHES = 16, 128
-_CLEAR_GAIN = 0.35  # over the line: this much earns full trust, however short the history
+_CLEAR_GAIN = 0.35  # over the line: this much earns full trust, even on a short history
+_FEW_STRETCHES = 4  # in fewer, any gain may be luck
 
 
 class Marks(NamedTuple):
@@ -42,7 +43,8 @@ def trust(marks: Marks, channels: int, experience: float) -> Tensor:
     best = shares[(table.sum(2) - 0.5 * table.std(2) * _STRETCHES**0.5).argmax(-1)]
     # A small gain on a short history may not outlast a change of conditions. Going part of the
     # way keeps most of it, and sheds most of the risk.
-    return torch.minimum(best, (won / _CLEAR_GAIN).clamp(min=experience)[:, None])
+    earned = won / _CLEAR_GAIN * min(len(stretch.unique()) / _FEW_STRETCHES, 1)
+    return torch.minimum(best, earned.clamp(min=experience)[:, None])
 
 
 def widen(marks: Marks) -> Tensor:

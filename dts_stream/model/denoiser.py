@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 
 from dts_stream.model.cells import FACTS, MARKS, MOVES, Cells, pick
 from dts_stream.model.folder import Shape
@@ -18,7 +19,7 @@ from dts_stream.model.group import Group
 from dts_stream.model.network import Network
 
 _SOURCE_PATCH = 36
-_HIDDEN = 64
+_HIDDEN = 96
 _TILE = 2048
 _CANDIDATES = MOVES + 2
 
@@ -62,7 +63,7 @@ class Denoiser(nn.Module):
         self.share = nn.Linear(width, width, bias=False)
         self.read_cell = nn.Linear(2 * _CANDIDATES + MARKS + FACTS, _HIDDEN, bias=False)
         self.read_token = nn.Linear(width, _HIDDEN)
-        self.think = nn.Sequential(nn.SiLU(), nn.Linear(_HIDDEN, _HIDDEN), nn.SiLU())
+        self.gate = nn.Linear(_HIDDEN, _HIDDEN)
         self.answer = nn.Linear(_HIDDEN, _CANDIDATES + 3 + 2 * MARKS)
         for parameter in self.answer.parameters():
             parameter.data *= 0.05
@@ -124,9 +125,8 @@ class Denoiser(nn.Module):
         read, answers = self.read_token(tokens).flatten(0, 1), []
         size = _TILE if inputs.is_cpu else max(len(token), 1)
         for columns, rows in zip(inputs.split(size, 1), token.split(size), strict=True):
-            hidden = self.think(
-                read.index_select(0, rows).addmm_(columns.T, self.read_cell.weight.T)
-            )
+            hidden = silu(read.index_select(0, rows).addmm_(columns.T, self.read_cell.weight.T))
+            hidden = hidden.addcmul(hidden, self.gate(hidden).clamp(-3, 3))
             answers.append(self.answer.bias[:, None].addmm(self.answer.weight, hidden.T))
         return torch.cat(answers, 1)
 

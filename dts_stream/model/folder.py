@@ -21,7 +21,7 @@ class Shape(msgspec.Struct, frozen=True):
     """The size of the network. It sees `length` steps, `patch` to a token."""
 
     length: int = 72
-    patch: int = 18
+    patch: int = 12
     width: int = 32
     heads: int = 1
     expand: int = 2

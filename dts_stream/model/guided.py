@@ -47,7 +47,7 @@ class Chain:
         self.gaps = 1 - frame.seen
         forecast = group.forecast(frame.line)
         surprise = group.innovations((frame.core - forecast)[..., :LIVE])
-        sigma = model.volatility(surprise, frame.seen[..., :LIVE], group.channels)
+        sigma = model.volatility(surprise, frame, group.channels)
         # Nobody asks about the steps before a series began, so they stay on the line, unsolved.
         unborn = frame.before[..., PAST:].amax(1, keepdim=True) < 0
         settled = frame.observed[..., PAST:] | unborn

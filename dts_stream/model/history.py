@@ -58,21 +58,24 @@ class History:
         span: range,
         held_out: bool = False,
         whole: bool = False,
+        shift: np.ndarray | int = 0,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Spans around random rows: values, their first steps, and the rows that may be scored.
 
-        With `whole`, a span that would overhang the end of its series is moved back.
+        With `whole`, a span that would overhang the end of its series is moved back. `shift` moves
+        each by so many steps from its row.
         """
         anchor = rng.choice(self.rows[held_out], count)
         if whole:
             first, stop = (np.searchsorted(self.piece, self.piece[anchor], side) for side in _SIDES)
             anchor = np.minimum(anchor, stop - span.stop).clip(first)
-        wanted = anchor[:, None] + np.array(span)
+        wanted = (anchor + shift)[:, None] + np.array(span)
         index = wanted.clip(0, len(self.values) - 1)
         inside = (index == wanted) & (self.piece[index] == self.piece[anchor, None])
         values = self.values[index]
         values[~inside] = np.nan
-        return values, self.step[anchor] + span.start, inside & (self.held_out[index] == held_out)
+        start = self.step[anchor] + shift + span.start
+        return values, start, inside & (self.held_out[index] == held_out)
 
     def groups(self) -> tuple[tuple[int, ...], ...]:
         """Channels in groups of at most GROUP that move together, so that cost stays linear."""

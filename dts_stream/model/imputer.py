@@ -1,7 +1,6 @@
 """A trained model, resident on its device. Arrays are (batch, time, channel), NaN for gaps."""
 
 import hashlib
-import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -18,10 +17,8 @@ from dts_stream.model.estimate import Z90, Estimate
 from dts_stream.model.folder import ModelInfo, Reader
 from dts_stream.model.guided import GuidedModel, Noise
 from dts_stream.model.paper import PaperModel
-from dts_stream.model.threads import cores, threads
+from dts_stream.model.threads import chunk_size, cores, in_chunks, keep_freed_memory
 
-# Spans times channels in one pass: few enough to stay in a CPU's cache, enough to fill a GPU.
-_CHUNK_ROWS = {"cpu": 2048, "cuda": 32_768}
 _GENERATED_A_SEED = 128
 _RESIDENT = 4
 _MIN_PATHS = 16
@@ -42,9 +39,7 @@ def build(info: ModelInfo, seed: int = 0) -> GuidedModel | PaperModel:
 class Imputer:
     def __init__(self, info: ModelInfo, model: GuidedModel | PaperModel) -> None:
         self.model = model.eval().requires_grad_(False)
-        # Once glibc has freed a block this large, it keeps a batch's memory for the next batch.
-        # Otherwise it hands that back each time, and a fifth of the time goes on page faults.
-        np.empty(31 << 20, np.uint8)
+        keep_freed_memory()
         self.device = str(next(model.parameters()).device)
         self.info = info if info.id else info.signed(self._weights())
 
@@ -87,11 +82,10 @@ class Imputer:
         model, straight = self.model, kinds.straighten(values, self.info.columns)
         fits = 0 < horizon <= model.ahead and values.shape[1] - own.stop == model.margin
         after = slice(model.length - model.ahead, model.length - model.ahead + horizon)
-        tiles = [
-            self._estimate(straight, start + at, own.start + at, places, parts)
-            for at, place in self._tiles(own)
-            for places in [[place, after] if fits and at + model.window >= _size(own) else [place]]
-        ]
+        tiles = []
+        for at, place in self._tiles(own):
+            places = [place, after] if fits and at + model.window >= _size(own) else [place]
+            tiles.append(self._estimate(straight, start + at, own.start + at, places, parts))
         estimate = self._finish([tile[0] for tile in tiles], values, own)
         if not fits:
             return estimate
@@ -150,15 +144,8 @@ class Imputer:
         )
 
     def _in_chunks(self, count: int, work: Callable[[slice], None], size: int = 0) -> None:
-        """Do `work` on slices of `size` spans; by default, on even shares for the threads."""
-        if not size:
-            widest = max(4, *map(len, self.info.groups))
-            most = _CHUNK_ROWS[torch.device(self.device).type] // widest
-            ways = max(min(threads(self.device), count * 8 // most), 1)
-            size = math.ceil(count / (math.ceil(count / most / ways) * ways)) if count else 1
-        chunks = [slice(row, min(row + size, count)) for row in range(0, count, size)]
-        with cores(self.device) as each:
-            list(each(torch.no_grad()(work), chunks))
+        widest = max(map(len, self.info.groups))
+        in_chunks(self.device, count, size or chunk_size(self.device, count, widest), work)
 
     def _weights(self) -> bytes:
         state = self.model.state_dict()

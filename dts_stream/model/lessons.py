@@ -9,7 +9,7 @@ from torch import Tensor
 from dts_stream.model import diffusion, masks
 from dts_stream.model.calibration import COVER, Marks, trust, widen
 from dts_stream.model.cells import pick
-from dts_stream.model.frame import AHEAD, CORE, DAY_MS, PAST, SPAN, Frame
+from dts_stream.model.frame import CORE, DAY_MS, PAST, Frame
 from dts_stream.model.group import Group
 from dts_stream.model.guided import Chain, GuidedModel
 from dts_stream.model.history import History
@@ -115,12 +115,15 @@ class GuidedLessons:
             group.widen.copy_(widen(marks))
 
     def _draw(self, rng: np.random.Generator, group: Group, count: int, held_out: bool) -> _Batch:
-        span = range(AHEAD + 8 - SPAN, AHEAD + 8)
-        values, start, usable = self.history.draw(rng, count, span, held_out)
-        hidden, scored, pattern = masks.cut(rng, count, len(group.members))
+        hidden, scored, pattern = masks.cut(rng, count, len(group.members), held_out)
+        # The drawn row lies amid the scored steps, as a short history has few others near it.
+        amid = (scored * np.arange(CORE)).sum(1) // scored.sum(1)
+        span = range(-PAST, CORE)
+        values, start, usable = self.history.draw(rng, count, span, held_out, shift=-amid)
         device = group.links.device
         values = np.ascontiguousarray(values[..., group.members].transpose(0, 2, 1))
         if not held_out:
+            values = masks.estrange(rng, values)
             values = masks.roughen(rng, values, 0.03 + 0.3 * (1 - self.experience))
             # Routines change, so the network must learn to check the calendar against the span.
             start += rng.integers(10_000, size=count) * (rng.random(count) < _MISDATED)

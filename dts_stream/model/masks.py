@@ -7,10 +7,11 @@ from dts_stream.model.frame import AHEAD, CORE, LEAD, LIVE, PAST, SPAN, WINDOW
 SCATTER, DENSE, OUTAGE, BLACKOUT, FORECAST, SILENCE = range(6)
 PATTERNS = 6
 _SHARES = (0.17, 0.13, 0.24, 0.17, 0.26, 0.03)
+_ESTRANGED = 0.04
 FAR = 48  # the longest horizon that the model forecasts in one call
 
 
-def cut(rng: np.random.Generator, count: int, channels: int) -> tuple[np.ndarray, ...]:
+def cut(rng: np.random.Generator, count: int, channels: int, exam: bool) -> tuple[np.ndarray, ...]:
     """Cells to hide (batch, channel, SPAN), steps to score (batch, CORE), and the patterns."""
     pattern = np.searchsorted(np.cumsum(_SHARES), (np.arange(count) + rng.random()) / count)
     pattern = pattern.clip(max=PATTERNS - 1)
@@ -43,9 +44,19 @@ def cut(rng: np.random.Generator, count: int, channels: int) -> tuple[np.ndarray
     hidden |= (time >= SPAN - np.maximum(ahead, AHEAD + short * (ahead == 0))) | (time < young)
     hidden |= rng.random((count, channels, 1)) < 0.01
     core = np.arange(CORE)
-    window = (core >= LEAD - 2) & (core < LEAD + WINDOW + 2)
+    # Only the window is given out, but there is as much to learn from the steps around it.
+    window = (core >= LEAD) & (core < LEAD + WINDOW) if exam else core < LIVE - 4
     scored = np.where(ahead[:, 0] > 0, core >= CORE - ahead[:, 0], window)
     return hidden, scored, pattern
+
+
+def estrange(rng: np.random.Generator, values: np.ndarray) -> np.ndarray:
+    """In a few spans (batch, channel, SPAN), swap some channels for those of another time.
+
+    Ties between channels can break, and the model must learn to see that from the span.
+    """
+    swapped = (rng.random((len(values), 1)) < _ESTRANGED) & (rng.random(values.shape[:2]) < 0.5)
+    return np.where(swapped[..., None], np.roll(values, 1, axis=0), values)
 
 
 def roughen(rng: np.random.Generator, values: np.ndarray, share: float) -> np.ndarray:

@@ -6,9 +6,8 @@ channels and which side of a gap it listens to. They are learned through guidanc
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from dts_stream.model.frame import AHEAD, LIVE
+from dts_stream.model.frame import AHEAD, LIVE, PAST, Frame
 
 _HIDDEN = 8
 _SIGNS = 9
@@ -28,10 +27,11 @@ class Volatility(nn.Module):
         self.hidden = nn.Parameter(0.4 * torch.randn(_HIDDEN, _SIGNS))
         self.out = nn.Parameter(torch.zeros(1, _HIDDEN + _SIGNS))
 
-    def forward(self, surprise: Tensor, seen: Tensor, channels: Tensor) -> Tensor:
+    def forward(self, surprise: Tensor, frame: Frame, channels: Tensor) -> Tensor:
         """From the straight line's innovations over the LIVE steps, to sizes over the core."""
         with torch.no_grad():
-            sound = seen * pad(seen[..., :-1], (1, 0), value=1)
+            seen = frame.seen[..., :LIVE]
+            sound = seen * frame.observed[..., PAST - 1 : PAST + LIVE - 1].view(torch.uint8)
             size = surprise.abs() + _FLOOR
             weight = sound + 0.02
             pair = torch.stack([size * weight, weight]).view(1, -1, LIVE).expand(3, -1, -1)

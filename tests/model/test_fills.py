@@ -111,6 +111,18 @@ def test_a_forecast_made_with_the_fill_changes_neither(imputer, layout, horizon)
             np.testing.assert_allclose(getattr(one, name), getattr(other.estimate, name), 1e-4)
 
 
+@pytest.mark.parametrize(
+    "gap", [slice(180, None), slice(200, None), slice(0, 190), slice(0, 222), slice(150, 230)]
+)
+def test_a_window_at_the_edge_of_a_series_is_filled_alike_alone(imputer, gap):
+    spans = spans_of(GAPPY[:400])
+    spans.values[0, gap], spans.values[0, 223, 0] = np.nan, np.nan
+    together = fill_spans(imputer, spans, 48, horizon=12)
+    alone = fill_spans(imputer, Spans(LAYOUT, spans.start[:1], spans.values[:1]), 48, horizon=12)
+    assert (alone.flags == Flag.IMPUTED).any() and not any(alone.fallback + together.fallback)
+    np.testing.assert_allclose(alone.estimate.bands, together.estimate.bands[:, :1], 1e-4)
+
+
 def test_a_window_and_its_forecast_take_one_pass(imputer, monkeypatch):
     passes, run = [], imputer.model.run
     monkeypatch.setattr(imputer.model, "run", lambda *given: passes.append(1) or run(*given))
@@ -180,9 +192,9 @@ def test_a_failing_model_falls_back_and_loses_nothing(imputer, monkeypatch):
 
 def test_absurd_values_stay_in_their_own_window(imputer):
     spans = spans_of(GAPPY[:400])
-    spans.values[0, 200:202, 0] = [1.7e308, -1.7e308]
+    spans.values[0, 200:204, 0] = [1.7e308, -1.7e308, -0.0, 5e-324]
     filled = fill_spans(imputer, spans, 48)
     assert np.isfinite(filled.estimate.value).all()
-    assert filled.estimate.value[0, 8, 0] == 1.7e308
+    assert filled.estimate.value[0, 8:12, 0].tobytes() == spans.values[0, 200:204, 0].tobytes()
     assert np.isfinite([filled.estimate.strength, filled.estimate.residual]).all()
     assert not any(filled.fallback[1:])

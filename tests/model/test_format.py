@@ -15,10 +15,12 @@ INFO = b"""{
   "format": 1, "step_ms": 600000, "context": 152, "groups": [[0, 1]],
   "columns": [{"name": "a", "centre": 1, "scale": 2}, {"name": "b", "centre": 0, "scale": 1}],
   "recipe": {"preset": "default", "steps": 2, "eta": 1, "gamma": 0, "fourier": 1, "shape": {
-    "length": 72, "patch": 18, "width": 32, "heads": 1, "expand": 2,
+    "length": 72, "patch": 12, "width": 32, "heads": 1, "expand": 2,
     "encoder_blocks": 1, "decoder_blocks": 1}}
 }"""
-EXPECTED = [0.69796, 0.195789, 0.373575, -0.155847, 0.910764, 0.556707]  # recorded at release
+# Values, lo and hi, recorded at release.
+FILL = [0.691931, 0.180627, 0.354815, -0.180814, 0.92015, 0.564692]
+FORECAST = [0.386553, 0.076182, 0.704447]
 
 
 def test_a_folder_of_format_1_keeps_its_meaning(tmp_path):
@@ -36,6 +38,6 @@ def test_a_folder_of_format_1_keeps_its_meaning(tmp_path):
 
     values = np.sin(np.arange(240)[:, None] / [5, 7])
     values[200:206, 0] = np.nan
-    estimate = fill_spans(Imputer.load(tmp_path), spans_of(values), 48).estimate
-    got = np.stack([estimate.value, estimate.lo, estimate.hi])[:, 0, [8, 11], 0].ravel()
-    np.testing.assert_allclose(got, EXPECTED, atol=1e-4)
+    estimate = fill_spans(Imputer.load(tmp_path), spans_of(values), 48, horizon=12).estimate
+    np.testing.assert_allclose(estimate.bands[:, 0, [8, 11], 0].ravel(), FILL, atol=1e-4)
+    np.testing.assert_allclose(estimate.ahead.bands[:, 0, 11, 1], FORECAST, atol=1e-4)

@@ -35,9 +35,9 @@ def gaussian():
     return operators, sigma, observed, root.T @ root
 
 
-@pytest.mark.parametrize("unknowns_a_slab", [20, 2])
-def test_prior_guidance_is_the_gaussian_conditional(gaussian, monkeypatch, unknowns_a_slab):
-    monkeypatch.setattr("dts_stream.model.guidance._UNKNOWNS_A_SLAB", unknowns_a_slab)
+@pytest.mark.parametrize("unknowns", [20, 2])
+def test_prior_guidance_is_the_gaussian_conditional(gaussian, monkeypatch, unknowns):
+    monkeypatch.setattr("dts_stream.model.unknowns._UNKNOWNS_A_SLAB", unknowns)
     operators, sigma, observed, covariance = gaussian
     seen = observed.flatten()
     gain = covariance[:, seen] @ covariance[seen][:, seen].inverse()

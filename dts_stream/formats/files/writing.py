@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -69,9 +70,13 @@ def write_table(path: Path, chunks: Iterable[pa.Table]) -> None:
             for chunk in chain([first], chunks):
                 file.write(msgspec.json.Encoder().encode_lines(chunk.to_pylist()))
             return
-        with writer:
-            for chunk in chain([first], chunks):
-                writer.write_table(chunk)
+        # Each chunk is written while the next is being made.
+        with writer, ThreadPoolExecutor(1) as behind:
+            written = behind.submit(writer.write_table, first)
+            for chunk in chunks:
+                written.result()
+                written = behind.submit(writer.write_table, chunk)
+            written.result()
 
 
 def _for_spreadsheet(table: pa.Table) -> pa.Table:
