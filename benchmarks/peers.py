@@ -19,5 +19,6 @@ def saits(channels: int, device: str = "cpu") -> Callable[[np.ndarray], np.ndarr
         from pypots.imputation import SAITS
     logging.getLogger("PyPOTS running log").setLevel(logging.ERROR)
     sizes = {"n_layers": 2, "d_model": 64, "n_heads": 4, "d_k": 16, "d_v": 16, "d_ffn": 128}
-    model = SAITS(LENGTH, channels, **sizes, batch_size=128, device=device, verbose=False)
+    batch = 128 if device == "cpu" else 2048
+    model = SAITS(LENGTH, channels, **sizes, batch_size=batch, device=device, verbose=False)
     return lambda windows: model.impute({"X": windows})

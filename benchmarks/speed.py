@@ -73,7 +73,9 @@ def fill_rate(model: Imputer, rows: int, missing: float = MISSING, repeats: int 
 def saits_rate(rows: int, channels: int = CHANNELS) -> float:
     impute, values = peers.saits(channels, str(pick_device())), gappy(rows + peers.LENGTH, channels)
     windows = values[np.arange(0, rows, peers.STRIDE)[:, None] + np.arange(peers.LENGTH)]
-    return rows / seconds(lambda: impute(windows))
+    # In pieces, since one call slows as its results pile up.
+    pieces = np.array_split(windows, -(-len(windows) // 2048))
+    return rows / seconds(lambda: [impute(piece) for piece in pieces])
 
 
 def model_alone() -> dict[str, Any]:
@@ -83,11 +85,11 @@ def model_alone() -> dict[str, Any]:
     ours, paper = fill_rate(model, rows), fill_rate(trained(CHANNELS, "paper"), 2048, repeats=1)
     # A batch small enough to stay on this thread, where the counter sees it.
     with FlopCounterMode(display=False) as counter:
-        fill_spans(model, spans(model, 4096), WINDOWS.max_gap)
+        fill_spans(model, spans(model, 1024), WINDOWS.max_gap)
     square = torch.randn(2048, 2048, device=device)
     peak = 2 * 2048**3 / seconds(lambda: float((square @ square)[0, 0]), 9)
     figures = {"device": str(device), "rows_per_s": ours, "paper": paper, "vs_paper": ours / paper}
-    figures["flop_per_row"], figures["peak_gflops"] = counter.get_total_flops() / 4096, peak / 1e9
+    figures["flop_per_row"], figures["peak_gflops"] = counter.get_total_flops() / 1024, peak / 1e9
     if importlib.util.find_spec("pypots"):
         figures["saits"] = saits_rate(rows)
     return figures

@@ -42,3 +42,7 @@ def main() -> None:
         cli(prog_name="dts-stream")
     except (DtsError, OSError) as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
+    finally:
+        # A last collection of torch's objects takes half a second. Triton complains without it.
+        if "triton" not in sys.modules:
+            gc.freeze()

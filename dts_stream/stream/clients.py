@@ -67,7 +67,7 @@ def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
         "max_in_flight_requests_per_connection": 1,
         "acks": "all",
         "batch_size": 512 << 10,
-        "linger_ms": 5,
+        "linger_ms": 20,
         "max_request_size": 128 << 20,
         "delivery_timeout_ms": DELIVERY_MS,
     }
@@ -150,23 +150,13 @@ class Publisher:
         self._producer, self._give_up = producer(config), give_up
         self._pending: list[tuple[str, Message, Any]] = []
 
-    def send(
-        self,
-        topic: str,
-        messages: Iterable[Message],
-        partition: int | None = None,
-        then: Callable[[], None] | None = None,
-    ) -> None:
-        """The client's thread calls `then` when the broker has the last message."""
-        future = None
+    def send(self, topic: str, messages: Iterable[Message], partition: int | None = None) -> None:
         for message in messages:
             key, value, headers = message
             # The client refuses a record that has neither.
             value = b"" if key is None and value is None else value
             future = self._producer.send(topic, value, key, headers, partition)
             self._pending.append((topic, message, future))
-        if future and then:
-            future.add_callback(lambda _: then())
 
     def wait(self) -> None:
         """Return once everything sent is acknowledged, or raise."""

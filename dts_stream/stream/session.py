@@ -6,7 +6,6 @@ It begins by rebuilding its state, silently, from the records that the last comm
 import logging
 import math
 import time
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -90,7 +89,6 @@ class Session:
         """Send everything that is due, and then record how far that reaches."""
         windower = self._windower
         self._send(revisions=True, flush=flush)
-        self._publisher.wait()
         self._commit_at = time.monotonic() + self._config.kafka.commit_s
         metrics.lag("worker", self.source.lag)
         metrics.series("worker", *windower.census())
@@ -120,13 +118,12 @@ class Session:
             self._publisher.wait()
 
     def _send(self, revisions: bool = False, flush: bool = False) -> None:
-        """The broker takes each batch while the next is being read and filled."""
         for ready in self._windower.ready(revisions=revisions, flush=flush):
             messages = steps.process(self._model, ready, self._config)
             with metrics.stage("publish"):
+                self._publisher.send(self._config.output.topic, messages)
                 self._publisher.wait()
-                taken = partial(_record_latency, ready.due_ms)
-                self._publisher.send(self._config.output.topic, messages, then=taken)
+            metrics.latency(time.monotonic() - np.array(ready.due_ms) / 1000)
 
     def _commit_offsets(self, flushed: bool) -> bool:
         offsets = {
@@ -143,7 +140,3 @@ class Session:
             log.info("offsets were not committed this time: %s", type(error).__name__)
             return False
         return True
-
-
-def _record_latency(due_ms: list[float]) -> None:
-    metrics.latency(time.monotonic() - np.array(due_ms) / 1000)
