@@ -22,7 +22,7 @@ from dts_stream.windows.store import log_rows, log_width
 from dts_stream.windows.track import NEVER, SPREAD, Due, Rules, Tombstone, Track
 
 STATE_VERSION = 1
-BATCH_CELLS = 750_000
+BATCH_CELLS = 280_000
 MIN_EXPIRY_S = 7200  # a device that uploads hourly keeps its state, however short its step
 MIN_SCAN_MS = 100
 GRACE_STEPS = 2  # a reading is due after one step, and may be late by most of another
