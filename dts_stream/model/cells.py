@@ -12,8 +12,8 @@ MOVES = 11
 MARKS = 5
 FACTS = 27
 # Gaps are classed by how far a cell is from a measurement, and by whether one follows it.
-_DISTANCES = 6  # up to 1, 2, 4, 8 or 16 steps, or more
-CLASSES = 2 * _DISTANCES
+_DISTANCES = (1, 2, 4, 8, 16)
+CLASSES = 2 * (len(_DISTANCES) + 1)
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,6 @@ def describe(frame: Frame, wanted: Tensor, deviation: Tensor, kin: Tensor) -> Ce
         *habits,
     ]
     distance = since.minimum(until + SPAN * (1 - closed))
-    distance = (distance - 0.5).log2_().ceil_().clamp_(0, _DISTANCES - 1)
     return Cells(
         index,
         row,
@@ -107,7 +106,7 @@ def describe(frame: Frame, wanted: Tensor, deviation: Tensor, kin: Tensor) -> Ce
         torch.cat([torch.stack(facts), torch.stack(sizes).log_().div_(2)]),
         marks,
         stride * doubt.sqrt(),
-        (2 * distance + 1 - closed).long(),
+        torch.bucketize(distance, distance.new_tensor(_DISTANCES)) * 2 + (after == SPAN),
         (low == high) & (after < SPAN),
     )
 

@@ -138,14 +138,14 @@ class Imputer:
             made = self.model.generate(len(like), lambda: white(rng, like).to(self.device))
             windows[rows.start] = made.mT.cpu().numpy()
 
-        self._in_chunks(count, work, _GENERATED_A_SEED)
+        in_chunks(self.device, count, _GENERATED_A_SEED, work)
         return kinds.plausible(
             np.concatenate([windows[row] for row in sorted(windows)]), self.info.columns
         )
 
-    def _in_chunks(self, count: int, work: Callable[[slice], None], size: int = 0) -> None:
+    def _in_chunks(self, count: int, work: Callable[[slice], None]) -> None:
         widest = max(map(len, self.info.groups))
-        in_chunks(self.device, count, size or chunk_size(self.device, count, widest), work)
+        in_chunks(self.device, count, chunk_size(self.device, count, widest), work)
 
     def _weights(self) -> bytes:
         state = self.model.state_dict()

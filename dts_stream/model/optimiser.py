@@ -11,29 +11,30 @@ class Optimiser:
     def __init__(self, weights: list[Tensor], matrices: list[Tensor], decay: float) -> None:
         """`matrices` are those of `weights` that Muon steps."""
         self.weights, self.decay = weights, decay
-        self.is_matrix = [any(weight is one for one in matrices) for weight in weights]
+        chosen = [any(weight is one for one in matrices) for weight in weights]
+        self.matrices = [n for n, is_matrix in enumerate(chosen) if is_matrix]
+        self.others = [n for n, is_matrix in enumerate(chosen) if not is_matrix]
         self.momenta = [torch.zeros_like(weight) for weight in weights]
-        self.squares = [torch.zeros_like(weight) for weight in weights]
-        self.steps = [weight.new_zeros(()) for weight in weights]
+        self.squares = [torch.zeros_like(weights[n]) for n in self.others]
+        self.steps = [weights[n].new_zeros(()) for n in self.others]
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor], rate: float) -> None:
-        others = []
-        states = zip(self.weights, gradients, self.momenta, self.squares, self.steps, strict=True)
-        for is_matrix, state in zip(self.is_matrix, states, strict=True):
-            if not is_matrix:
-                others.append(state)
-                continue
-            matrix, gradient, momentum = state[:3]
+        for n in self.matrices:
+            matrix, gradient, momentum = self.weights[n], gradients[n], self.momenta[n]
             momentum.lerp_(gradient, 1 - _MOMENTUM)
             direction = _orthogonal(gradient.lerp(momentum, _MOMENTUM))
             # Scaled so that a step is about as large as Adam's at the same rate.
             size = 0.2 * max(matrix.shape) ** 0.5
             matrix.mul_(1 - rate * self.decay).sub_(direction, alpha=rate * size)
-        weights, gradients, momenta, squares, steps = map(list, zip(*others, strict=True))
         # The function, because the class imports torch's compiler, which takes two seconds.
         adamw(
-            *(weights, gradients, momenta, squares, [], steps),
+            [self.weights[n] for n in self.others],
+            [gradients[n] for n in self.others],
+            [self.momenta[n] for n in self.others],
+            self.squares,
+            [],
+            self.steps,
             fused=True,
             amsgrad=False,
             beta1=_MOMENTUM,
