@@ -7,6 +7,7 @@ import msgspec
 
 from dts_stream.config.base import Section
 from dts_stream.config.channels import ChannelConfig
+from dts_stream.config.faults import find_fault
 from dts_stream.config.metrics import MetricsConfig
 from dts_stream.config.stream import InputConfig, KafkaConfig, LimitsConfig, OutputConfig
 from dts_stream.config.windows import WindowConfig
@@ -35,5 +36,5 @@ def load_config(path: str | Path | None = None, **overrides: dict[str, Any]) -> 
     try:
         return msgspec.convert(raw, Config)
     except msgspec.ValidationError as error:
-        cause = str(error).replace("`$.", "`")
+        cause = find_fault(raw, Config) or error
         raise DtsError(f"bad setting: {cause}; see docs/configuration.md") from None
