@@ -12,6 +12,7 @@ from dts_stream.errors import DtsError
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+RECORD_TIME = "@kafka"  # as `input.time`: the Kafka record's own time
 
 
 class InputConfig(Section, frozen=True):
@@ -26,7 +27,7 @@ class InputConfig(Section, frozen=True):
     value: str = "value"
     quality: str = ""
     good_quality: tuple[str | bool | int, ...] = ()
-    missing: tuple[float, ...] = ()
+    missing: tuple[float | dict[str, float], ...] = ()  # for every channel, or for those named
     valid: dict[str, tuple[float, float]] = field(default_factory=dict)
     time_unit: Literal["auto", "s", "ms", "us", "ns"] = "auto"
     timezone: str = "UTC"
@@ -44,6 +45,20 @@ class InputConfig(Section, frozen=True):
             ZoneInfo(self.timezone)
         except (KeyError, ValueError, OSError):
             raise DtsError(f"timezone is {self.timezone!r}, not a name like Europe/Oslo") from None
+
+    def named_channels(self) -> dict[str, str]:
+        """Each channel that a setting names, with that setting's key."""
+        coded = [name for code in self.missing if isinstance(code, dict) for name in code]
+        named = {"fields": list(self.fields), "valid": list(self.valid), "missing": coded}
+        return {name: key for key, names in named.items() for name in names}
+
+    def missing_in(self, channel: str) -> list[float]:
+        codes = (code.get(channel) if isinstance(code, dict) else code for code in self.missing)
+        return [code for code in codes if code is not None]
+
+    def quality_path(self, channel: str) -> str:
+        path = self.fields.get(channel, channel)
+        return self.quality.replace("{parent}", path.rpartition(".")[0]).replace("{path}", path)
 
 
 class OutputConfig(Section, frozen=True):

@@ -11,12 +11,13 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from dts_stream.config import Config
+from dts_stream.config.stream import RECORD_TIME
 from dts_stream.errors import DtsError
 from dts_stream.formats.documents import BAD_QUALITY, Reader
 from dts_stream.formats.times import Refused, parse_time
+from dts_stream.formats.values import EXACT_INTEGERS, ValueRules, is_rounded
 from dts_stream.windows.readings import Readings
 
-_EXACT_INTEGERS = 2.0**53
 _LAST_MS = 190_000_000_000_000  # in 7990, which leaves room for any window's date
 
 
@@ -40,20 +41,19 @@ class Decoded(NamedTuple):
 class Decoder:
     def __init__(self, config: Config, channels: Sequence[str]) -> None:
         source = config.input
-        if unknown := (source.fields.keys() | source.valid.keys()) - set(channels):
-            raise DtsError(
-                f"[input] names the channel {min(unknown)!r}, but the model has "
-                f"{', '.join(channels)}"
-            )
+        for name, key in source.named_channels().items():
+            if name not in channels:
+                raise DtsError(
+                    f"input.{key} names the channel {name!r}, but the model has "
+                    f"{', '.join(channels)}"
+                )
         if len(channels) > config.limits.channels:
             raise DtsError(f"the model has {len(channels)} channels; raise limits.channels")
         self._reader, self._channels = Reader(config, channels), len(channels)
         self._unit, self._zone = source.time_unit, ZoneInfo(source.timezone)
         self._floor_ms = datetime.combine(source.time_floor, time(), UTC).timestamp() * 1000
         self._ahead_ms = source.max_ahead_s * 1000
-        self._sentinels = np.array(source.missing)
-        ranges = [source.valid.get(channel, (-math.inf, math.inf)) for channel in channels]
-        self._low, self._high = np.array(ranges, float).reshape(-1, 2).T
+        self._rules, self._stamped = ValueRules(source, channels), source.time == RECORD_TIME
 
     def decode(self, records: Sequence[Record], now_ms: float) -> Decoded:
         """`now_ms` stands in for the time of a record that has none."""
@@ -76,7 +76,11 @@ class Decoder:
                     if (row := reader.cells(document)) is None:
                         gaps["unknown_channel"] += 1
                         continue
-                    time_ms = parse_time(reader.time(document), self._unit, self._zone, record_ms)
+                    if not self._stamped:
+                        raw = reader.time(document)
+                        time_ms = parse_time(raw, self._unit, self._zone, record_ms)
+                    elif (time_ms := record.timestamp or 0) <= 0:
+                        raise Refused("no_time")  # the time of reading would differ in a replay
                     if time_ms < self._floor_ms:
                         raise Refused("before_floor")
                     if time_ms > record_ms + self._ahead_ms or time_ms > _LAST_MS:
@@ -90,8 +94,8 @@ class Decoder:
         times, origin, partition, offset = np.array(columns, np.int64).reshape(-1, 4).T
         values = self._values(cells, gaps)
         # An integer that float64 would round cannot come out as it went in.
-        for cell in np.flatnonzero(np.abs(values) >= _EXACT_INTEGERS).tolist():
-            if _rounded(cells[cell], float(values.flat[cell])):
+        for cell in np.flatnonzero(np.abs(values) >= EXACT_INTEGERS).tolist():
+            if is_rounded(cells[cell], float(values.flat[cell])):
                 values.flat[cell] = np.nan
                 refused.setdefault(int(origin[cell // self._channels]), "inexact_integer")
         return Decoded(Readings(series, times, values, origin, partition, offset), refused, +gaps)
@@ -105,15 +109,7 @@ class Decoder:
         if values is None:
             values = np.array([_number(cell, gaps) for cell in cells], np.float64)
         values = values.reshape(-1, self._channels)
-
-        def drop(reason: str, bad: np.ndarray) -> None:
-            gaps[reason] += int(np.count_nonzero(bad))
-            values[bad] = np.nan
-
-        drop("not_a_number", np.isinf(values))
-        if len(self._sentinels):
-            drop("sentinel", np.isin(values, self._sentinels))
-        drop("range", (values < self._low) | (values > self._high))
+        self._rules.apply(values, gaps)
         return values
 
 
@@ -125,10 +121,3 @@ def _number(cell: Any, gaps: Counter[str]) -> float:
     except (TypeError, ValueError, OverflowError):
         gaps["quality" if cell is BAD_QUALITY else "not_a_number"] += 1
         return math.nan
-
-
-def _rounded(cell: Any, value: float) -> bool:
-    try:
-        return int(cell) != value
-    except ValueError:
-        return False

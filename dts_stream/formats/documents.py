@@ -2,15 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import methodcaller
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from dts_stream.config import Config
 from dts_stream.formats import influx
+from dts_stream.formats.paths import getter
 from dts_stream.formats.times import Refused
+from dts_stream.formats.values import STATE_WORDS, is_bad_quality
 
 BAD_QUALITY = object()  # stands in for a value whose quality code is not a good one
 
@@ -28,14 +29,16 @@ class Reader:
         paths = (source.series,) if isinstance(source.series, str) else source.series
         paths = paths or ("tags.series" if self._metrics else "series",)
         time = source.time or ("timestamp" if self._metrics else "time")
-        self._series, self.time = [_getter(path) for path in paths], _getter(time)
+        self._series, self.time = [getter(path) for path in paths], getter(time)
         self._reserved = {*paths, time, source.quality}
         self._names = [source.fields.get(channel, channel) for channel in channels]
-        self._fields = [_getter(name) for name in self._names]
+        self._fields = [getter(name) for name in self._names]
         self._flat = not any("." in name for name in self._names)
         self._column = {name: column for column, name in enumerate(self._names)}
-        self._tag, self._value = _getter(source.tag), _getter(source.value)
-        self._quality = [_getter(self._quality_path(channel)) for channel in channels]
+        self._tag, self._value = getter(source.tag), getter(source.value)
+        self._quality = [getter(source.quality_path(channel)) for channel in channels]
+        states = {name for name, declared in config.channels.items() if declared.kind == "state"}
+        self._states = [column for column, name in enumerate(channels) if name in states]
 
     def documents(self, payload: object) -> list[Any]:
         if not payload or not isinstance(payload, _TEXT):
@@ -104,10 +107,12 @@ class Reader:
                 cells = [find(fields) for find in self._fields]
             if self._metrics and not any(name in fields for name in self._names):
                 return None
+        for column in self._states:
+            if type(word := cells[column]) is str:
+                cells[column] = STATE_WORDS.get(word.strip().lower(), word)
         if self._input.quality:
             for column, find in enumerate(self._quality):
-                code = None if cells[column] is None else find(document)
-                if code is not None and code not in self._input.good_quality:
+                if cells[column] is not None and is_bad_quality(find(document), self._input):
                     cells[column] = BAD_QUALITY
         return cells
 
@@ -118,14 +123,9 @@ class Reader:
             numeric = type(tag) in (str, int) and _is_number(self._value(document))
             return [str(tag)] if numeric else []
         names = list(_numbers(document["fields"] if self._metrics else document))
-        codes = set(map(self._quality_path, names)) if self._input.quality else set()
+        codes = set(map(self._input.quality_path, names)) if self._input.quality else set()
         codes |= {code.removeprefix("fields.") for code in codes if self._metrics}
         return [name for name in names if name not in self._reserved and name not in codes]
-
-    def _quality_path(self, channel: str) -> str:
-        path = self._input.fields.get(channel, channel)
-        template = self._input.quality.replace("{parent}", path.rpartition(".")[0])
-        return template.replace("{path}", path)
 
     def _json(self, payload: Any) -> Any:
         try:
@@ -165,22 +165,6 @@ def _is_number(value: object) -> bool:
 
 def _nests(value: object) -> bool:
     return type(value) is dict or type(value) is list
-
-
-def _getter(path: str) -> Callable[[Any], Any]:
-    """A function that finds the path in a document. A key may itself have dots in it."""
-    if "." not in path:
-        return methodcaller("get", path)
-    head, rest = path.split(".", 1)
-    inner = _getter(rest)
-
-    def find(document: Any) -> Any:
-        if (value := document.get(path)) is not None:
-            return value
-        child = document.get(head)
-        return inner(child) if type(child) is dict else None
-
-    return find
 
 
 def _name(value: object) -> str:

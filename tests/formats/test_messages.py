@@ -195,3 +195,41 @@ def test_every_message_is_read_refused_or_counted(format, messages):
         decoded = decode(one, format=format, quality="q", good_quality=[1])
         assert len(decoded.readings) or decoded.refused or decoded.gaps
         assert not np.isinf(decoded.readings.values).any()
+
+
+def test_a_path_reaches_dotted_keys_and_the_items_of_lists():
+    nested = message(Payload={"ns=2;s=L1.Flow": {"Value": 1.5}}, meter={"phases": [{}, {"a": 7}]})
+    fields = {"flow": "Payload.ns=2;s=L1.Flow.Value", "level": "meter.phases.1.a"}
+    assert rows(decode(nested, fields=fields))[0][2] == [1.5, 7]
+    beyond = {"flow": "meter.phases.2.a", "level": "meter.phases.a"}
+    assert rows(decode(nested, fields=beyond))[0][2] == [None, None]
+
+
+@given(st.lists(st.text("ab.0", min_size=1, max_size=4) | st.integers(0, 2), max_size=5))
+def test_every_nested_value_has_a_path(levels):
+    node = 1.5
+    for level in reversed(levels):
+        node = {level: node} if isinstance(level, str) else [None] * level + [node]
+    path = ".".join(map(str, ["root", *levels]))
+    assert rows(decode(message(root=node), fields={"flow": path}))[0][2] == [1.5, None]
+
+
+def test_the_kafka_records_own_time_can_stand_for_the_readings():
+    timeless = {"series": "p", "flow": 1}
+    assert rows(decode(timeless, time="@kafka", stamp=MS)) == [("p", MS, [1, None])]
+    assert rows(decode(message(flow=1), time="@kafka", time_unit="s"))[0][1] == NOW_MS
+    for stamp in (None, -1):
+        assert decode(timeless, time="@kafka", stamp=stamp).refused == {0: "no_time"}
+
+
+def test_a_code_for_no_reading_can_hold_for_one_channel():
+    decoded = decode(message(flow=99, level=99), message(level=-1), missing=[-1, {"flow": 99}])
+    assert [row[2] for row in rows(decoded)] == [[None, 99], [None, None]]
+    with pytest.raises(DtsError, match=r"input\.missing names the channel 'flwo'"):
+        decode(missing=[{"flwo": 99}])
+
+
+def test_words_count_only_in_a_channel_that_is_declared_a_state():
+    decoder = Decoder(load_config(channels={"level": {"kind": "state"}}), ["flow", "level"])
+    decoded = decoder.decode([Record(message(flow="OPEN", level="OPEN"))], NOW_MS)
+    assert (rows(decoded)[0][2], decoded.gaps) == ([None, 1], {"not_a_number": 1})
