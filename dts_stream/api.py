@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dts_stream.config import load_config
+from dts_stream.config import Config, load_config
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.config.windows import WindowConfig
 from dts_stream.errors import DtsError
@@ -18,23 +19,31 @@ from dts_stream.formats.files import results
 from dts_stream.formats.files.cells import quoted
 from dts_stream.formats.files.dataset import Dataset, read_file, read_frame
 from dts_stream.formats.files.frames import shaped_like
+from dts_stream.formats.files.interchange import from_pandas, is_table, to_pandas
+from dts_stream.formats.files.kinds import common_kinds
+from dts_stream.formats.files.matching import with_estimates, with_other_columns
 from dts_stream.formats.files.options import ReadOptions
 from dts_stream.formats.files.step import format_step
 from dts_stream.formats.files.writing import check_target, write_table
 
 if TYPE_CHECKING:
+    from dts_stream.model.folder import ModelInfo
     from dts_stream.model.imputer import Imputer
 
 log = logging.getLogger(__name__)
 
-Frame: TypeAlias = pd.DataFrame | pd.Series
-_WINDOWS, _INFERRED = WindowConfig(), ReadOptions()
+# A pandas DataFrame or Series, a Polars DataFrame or an Arrow table. A result is of the same kind.
+Frame: TypeAlias = Any
+Settings: TypeAlias = Config | str | Path | None
+WINDOW_KEYWORDS = ("window", "lookahead", "max_gap")
+_INFERRED = ReadOptions()
 
 
 @dataclass(frozen=True)
 class Model:
     """A trained model. Its methods take the options of the file commands as keywords: `time`,
-    `key`, `step`, `timezone`, `missing` and so on, and `max_gap`, `window` and `lookahead`.
+    `key`, `step`, `timezone`, `missing` and so on; `max_gap`, `window` and `lookahead`; and
+    `config`, a stream's settings or the path of their file.
     """
 
     imputer: "Imputer"
@@ -61,30 +70,41 @@ class Model:
         info = self.imputer.info
         return f"<Model {info.id}: {quoted(info.channels)}, every {format_step(info.step_ms)}>"
 
-    def fill(self, frame: Frame, *, parts: bool = False, **options: Any) -> pd.DataFrame:
+    def fill(
+        self, frame: Frame, *, parts: bool = False, keep_columns: bool = False, **options: Any
+    ) -> Frame:
         """A row for each step, with `c`, `c__flag`, `c__lo` and `c__hi` for each channel `c`.
 
-        `parts` adds `c__trend`, `c__season` and `c__residual`.
+        `parts` adds `c__trend`, `c__season` and `c__residual`. `keep_columns` adds the columns that
+        are not filled, which are empty at the steps that had no row.
         """
-        data, windows = self._read(frame, options)
-        return _like(frame, data, results.fill_tables(self.imputer, data, windows, parts))
+        source, data, windows = self._read(frame, options)
+        result = _whole(results.fill_tables(self.imputer, data, windows, parts))
+        if keep_columns:
+            result = with_other_columns(source, data, result)
+        return _like(frame, source, data, result)
 
-    def forecast(self, frame: Frame, horizon: int, **options: Any) -> pd.DataFrame:
+    def fill_cells(self, frame: Frame, **options: Any) -> Frame:
+        """A copy with the same rows and columns, and estimates in the channels' empty cells."""
+        source, data, windows = self._read(frame, options)
+        result = _whole(results.fill_tables(self.imputer, data, windows))
+        return from_pandas(with_estimates(source, data, result), frame)
+
+    def forecast(self, frame: Frame, horizon: int, **options: Any) -> Frame:
         """The `horizon` steps after each series' last row, with `c`, `c__lo` and `c__hi`."""
-        data, windows = self._read(frame, options)
-        return _like(frame, data, results.forecast_tables(self.imputer, data, horizon, windows))
+        source, data, windows = self._read(frame, options)
+        ahead = results.forecast_tables(self.imputer, data, horizon, windows)
+        return _like(frame, source, data, _whole(ahead))
 
-    def paths(
-        self, frame: Frame, start: Any, steps: int, count: int = 20, **options: Any
-    ) -> pd.DataFrame:
+    def paths(self, frame: Frame, start: Any, steps: int, count: int = 20, **options: Any) -> Frame:
         """`count` joint draws of the `steps` steps from the time `start`, numbered in `path`.
 
         A draw keeps each measurement and runs plausibly through the gaps, so a sum or a peak
         over each one shows how uncertain that sum or peak is.
         """
-        data, windows = self._read(frame, options)
+        source, data, windows = self._read(frame, options)
         drawn = results.path_tables(self.imputer, data, data.steps(start), steps, count, windows)
-        return _like(frame, data, drawn)
+        return _like(frame, source, data, _whole(drawn))
 
     def generate(self, count: int, seed: int = 0) -> pd.DataFrame:
         """`count` synthetic windows, as the columns `window`, `step` and the channels."""
@@ -100,19 +120,29 @@ class Model:
         source: str | Path,
         out: str | Path,
         reading: ReadOptions = _INFERRED,
-        windows: WindowConfig = _WINDOWS,
+        windows: WindowConfig | None = None,
+        config: Settings = None,
     ) -> None:
         """What `dts-stream fill` does: the output is written in chunks and never held whole."""
         check_target(Path(out), Path(source))
-        data = read_file(source, reading, self.imputer.info)
+        settings = _settings(config)
+        check_kinds(self.imputer.info, settings.channels)
+        data = read_file(source, reading, self.imputer.info, settings.input)
         log.info("%s: %s", source, data.summary)
-        write_table(Path(out), results.fill_tables(self.imputer, data, windows))
+        write_table(Path(out), results.fill_tables(self.imputer, data, windows or settings.windows))
 
-    def _read(self, frame: Frame, options: dict[str, Any]) -> tuple[Dataset, WindowConfig]:
-        windows = {key: options.pop(key, None) for key in ("window", "lookahead", "max_gap")}
-        data = read_frame(pd.DataFrame(frame), ReadOptions(**options), self.imputer.info)
+    def _read(
+        self, frame: Frame, options: dict[str, Any]
+    ) -> tuple[pd.DataFrame, Dataset, WindowConfig]:
+        source, config = to_pandas(frame), _settings(options.pop("config", None))
+        given = {
+            key: value for key in WINDOW_KEYWORDS if (value := options.pop(key, None)) is not None
+        }
+        windows = load_config(windows=msgspec.structs.asdict(config.windows) | given).windows
+        check_kinds(self.imputer.info, config.channels)
+        data = read_frame(source, ReadOptions(**options), self.imputer.info, settings=config.input)
         _tell(data)
-        return data, load_config(windows=windows).windows
+        return source, data, windows
 
 
 load = Model.load
@@ -125,21 +155,22 @@ def train(
     kinds: Mapping[str, str | Mapping[str, Any]] | None = None,
     preset: str = "default",
     seed: int = 0,
+    config: Settings = None,
     **options: Any,
 ) -> Model:
     """Learn from one DataFrame or several, gaps and all, in at most `budget` seconds.
 
     `kinds` declares channels: `{"wind": "angle", "rain": {"min": 0}}`.
     """
-    frames = [history] if isinstance(history, Frame) else list(history)
-    if not frames or not all(isinstance(frame, Frame) for frame in frames):
+    frames = [history] if is_table(history) or not isinstance(history, Iterable) else list(history)
+    if not frames or not all(map(is_table, frames)):
         raise DtsError("the history must be a DataFrame, or a list of them")
-    reading, datasets = ReadOptions(**options), []
+    reading, settings, datasets = ReadOptions(**options), _settings(config), []
     for frame in frames:
-        datasets.append(read_frame(pd.DataFrame(frame), reading))
+        datasets.append(read_frame(to_pandas(frame), reading, settings=settings.input, alone=False))
         _tell(datasets[-1])
     declared = {n: {"kind": k} if isinstance(k, str) else k for n, k in (kinds or {}).items()}
-    channels = load_config(channels=declared).channels
+    channels = settings.channels | load_config(channels=declared).channels
     return Model(train_on(datasets, channels, budget_s=budget, preset=preset, seed=seed))
 
 
@@ -155,7 +186,10 @@ def train_on(
     channels = list(dict.fromkeys(name for data in history for name in data.channels))
     if unknown := [name for name in kinds if name not in channels]:
         raise DtsError(f"{quoted(unknown)} is declared, but the channels are {quoted(channels)}")
-    kinds = {name: ChannelConfig("angle") for data in history for name in data.angles} | dict(kinds)
+    for name, fault in history[0].unmet.items():
+        if all(name in data.unmet for data in history):
+            raise DtsError(fault)
+    kinds = common_kinds([(data.channels, data.grid, data.kinds) for data in history]) | dict(kinds)
     stretches = []
     for data in history:
         grid = data.grid
@@ -168,11 +202,37 @@ def train_on(
     return training.train(stretches, channels, history[0].grid.step_ms, kinds=kinds, **settings)
 
 
+def check_kinds(info: "ModelInfo", declared: Mapping[str, ChannelConfig]) -> None:
+    """Refuse settings for a channel that differ from those that the model was trained with."""
+    columns, keys = (
+        {column.name: column for column in info.columns},
+        ChannelConfig.__struct_fields__,
+    )
+    for name, channel in declared.items():
+        if name not in columns:
+            raise DtsError(
+                f"channels.{name} is declared, but the model has {quoted(info.channels)}"
+            )
+        for key in keys:
+            if (given := getattr(channel, key)) != (kept := getattr(columns[name], key)):
+                raise DtsError(
+                    f"channels.{name}.{key} is {given}, but the model was trained with {kept}; "
+                    "train again with this config, or remove the setting"
+                )
+
+
+def _settings(config: Settings) -> Config:
+    return config if isinstance(config, Config) else load_config(config)
+
+
 def _tell(data: Dataset) -> None:
     """Log what was inferred; loudly if readings had to share a step."""
     log.log(logging.WARNING if data.grid.shared else logging.INFO, "%s", data.summary)
 
 
-def _like(source: Frame, data: Dataset, tables: Iterable[pa.Table]) -> pd.DataFrame:
-    result = pa.concat_tables(tables).to_pandas()
-    return shaped_like(pd.DataFrame(source), result, [data.time_name, *data.labels])
+def _whole(tables: Iterable[pa.Table]) -> pd.DataFrame:
+    return pa.concat_tables(tables).to_pandas()
+
+
+def _like(given: Frame, source: pd.DataFrame, data: Dataset, result: pd.DataFrame) -> Frame:
+    return from_pandas(shaped_like(source, result, [data.time_name, *data.labels]), given)

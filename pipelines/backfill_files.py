@@ -18,7 +18,7 @@ import apache_beam as beam
 from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.io.filesystems import FileSystems
 
-from dts_stream import DtsError, Model
+from dts_stream import Config, DtsError, Model, load_config
 from dts_stream.beam.launch import Launch
 from dts_stream.beam.worker import read_bytes
 from dts_stream.formats.files.options import ReadOptions
@@ -28,7 +28,7 @@ from dts_stream.model.imputer import Imputer
 RAW = CompressionTypes.UNCOMPRESSED
 
 
-def fill(source: str, model: str, out: str, reading: ReadOptions) -> Iterator[str]:
+def fill(source: str, model: str, out: str, reading: ReadOptions, config: Config) -> Iterator[str]:
     """Gives a line only for a file that fails."""
     name = FileSystems.split(source)[1]
     with tempfile.TemporaryDirectory() as scratch:
@@ -36,7 +36,7 @@ def fill(source: str, model: str, out: str, reading: ReadOptions) -> Iterator[st
         with FileSystems.open(source, compression_type=RAW) as remote, local.open("wb") as file:
             shutil.copyfileobj(remote, file)
         try:
-            Model(Imputer.load(model, read_bytes)).fill_file(local, filled, reading)
+            Model(Imputer.load(model, read_bytes)).fill_file(local, filled, reading, config=config)
         except DtsError as error:
             yield f"{source}: {error}"
             return
@@ -53,9 +53,11 @@ def main() -> None:
     parser.add_argument("--input", required=True, help="a pattern, such as gs://bucket/*.csv")
     parser.add_argument("--out", required=True, help="a folder")
     parser.add_argument("--missing", action="append", default=[], help="a code for no reading")
+    parser.add_argument("--config", help="the TOML file that `dts-stream run` takes")
     parser.add_argument("--runner", default="direct")
     args, beam_args = parser.parse_known_args()
 
+    reading, config = ReadOptions(missing=tuple(args.missing)), load_config(args.config)
     read_info(args.model, read_bytes)
     sources = [found.path for found in FileSystems.match([args.input])[0].metadata_list]
     if not sources:
@@ -69,7 +71,7 @@ def main() -> None:
         (
             pipeline
             | beam.Create(sources)
-            | beam.FlatMap(fill, args.model, args.out, ReadOptions(missing=tuple(args.missing)))
+            | beam.FlatMap(fill, args.model, args.out, reading, config)
             | beam.io.WriteToText(failed, shard_name_template="")
         )
     if lines := read_bytes(failed).splitlines():

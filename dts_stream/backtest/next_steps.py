@@ -4,15 +4,16 @@ import json
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from datetime import date
 from pathlib import Path
 
 import msgspec
 
+from dts_stream.config import Config
 from dts_stream.config.channels import ChannelConfig
-from dts_stream.config.windows import WindowConfig
 from dts_stream.formats.files.dataset import Dataset
-from dts_stream.formats.files.numbers import numbers_in
 from dts_stream.formats.files.options import ReadOptions, listed
+from dts_stream.formats.files.settings import NO_SETTINGS, with_missing
 from dts_stream.formats.files.step import format_step
 from dts_stream.model.folder import Channel
 
@@ -30,7 +31,7 @@ def next_steps(
     model: Path | None,
     data: Dataset,
     reading: ReadOptions,
-    windows: WindowConfig,
+    config: Config,
     channels: Sequence[Channel],
 ) -> NextSteps:
     settings = ["--config", CONFIG_FILE]
@@ -41,22 +42,24 @@ def next_steps(
     broker = ["--bootstrap-servers", "localhost:9092"]
     run = ["run", "--model", _word(model or Path("model")), *broker, *settings]
     commands = [shlex.join(["dts-stream", *words]) for words in ([run] if model else [train, run])]
-    return NextSteps(_config(data, reading, windows, channels), "\n".join(commands))
+    return NextSteps(_config(data, reading, config, channels), "\n".join(commands))
 
 
 def _config(
-    data: Dataset, reading: ReadOptions, windows: WindowConfig, channels: Sequence[Channel]
+    data: Dataset, reading: ReadOptions, config: Config, channels: Sequence[Channel]
 ) -> str:
     lines = [f"[windows]  # in steps of {format_step(data.grid.step_ms)}"]
-    lines += [f"{key} = {value}" for key, value in msgspec.structs.asdict(windows).items()]
-    lines += ["", "[input]", 'topic = "sensor-readings"']
-    if missing := numbers_in(reading.missing):
-        lines.append(f"missing = {missing}")
-    if reading.timezone:
-        lines.append(f"timezone = {_toml(reading.timezone)}")
+    lines += [f"{key} = {value}" for key, value in msgspec.structs.asdict(config.windows).items()]
+    source = with_missing(config.input, reading)
+    source = msgspec.structs.replace(source, timezone=reading.timezone or source.timezone)
+    lines += ["", "[input]"]
+    for key, value in msgspec.structs.asdict(source).items():
+        if key == "topic" or value != getattr(NO_SETTINGS, key):
+            lines.append(f"{key} = {_toml(value)}")
     names: dict[str, object] = {"time": data.time_name} if data.time_name != "time" else {}
     if list(data.labels) not in ([], ["series"]):
         names["series"] = list(data.labels)
+    names = {key: name for key, name in names.items() if not getattr(source, key)}
     if names:
         lines.append("# If your messages name these fields as the file does:")
         lines += [f"# {key} = {_toml(name)}" for key, name in names.items()]
@@ -70,7 +73,13 @@ def _config(
 
 
 def _toml(value: object) -> str:
-    """JSON's strings, numbers and arrays are TOML's too, but for one character."""
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_toml(key)} = {_toml(item)}' for key, item in value.items())} }}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, float | date):
+        return str(value)
+    # JSON's strings, integers and truths are TOML's too, but for one character.
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 

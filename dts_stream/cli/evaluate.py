@@ -52,13 +52,13 @@ def command(
     for path, suffixes in ((report, (".html", ".htm")), (json_path, (".json",))):
         if path and not (path is json_path and print_json):
             check_target(path, file, suffixes=suffixes)
-    data = options.read_for(file, reading, model)
+    data = options.read_for(file, reading, config, model)
     earlier = replace(data, grid=data.grid.rows(~later_rows(data.grid)))
     imputer = options.load(model) if model else options.fit([earlier], config, budget, seed)
     with options.progress("testing") as progress:
         trial = run_trial(imputer, data.grid, config.windows, seed, progress)
     scores = Scores.of(trial, imputer.info.columns)
-    steps = next_steps(file, model, data, reading, config.windows, imputer.info.columns)
+    steps = next_steps(file, model, data, reading, config, imputer.info.columns)
 
     figures = msgspec.json.format(msgspec.json.encode(scores.as_json() | vars(steps))).decode()
     outputs = {json_path: figures} if json_path and not print_json else {}

@@ -28,7 +28,7 @@ def command(
     config: Config,
     reading: ReadOptions,
 ) -> None:
-    """Fill the gaps in a file.
+    """Fill the gaps in a file: CSV, Excel, Parquet or JSON, compressed or not.
 
     The output has a row for each step. Each channel c comes with c__flag (measured, imputed,
     fallback or missing) and, on estimates, the 90% interval from c__lo to c__hi.
@@ -40,7 +40,7 @@ def command(
     from dts_stream.formats.files.writing import check_target, write_table
 
     check_target(out, file)
-    data = options.read_for(file, reading, model)
+    data = options.read_for(file, reading, config, model)
     imputer = options.load(model) if model else options.fit([data], config, budget, seed)
     with options.progress("filling") as report:
         write_table(out, fill_tables(imputer, data, config.windows, parts, report))

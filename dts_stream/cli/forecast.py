@@ -30,7 +30,7 @@ def command(file: Path, model: Path, out: Path, config: Config, reading: ReadOpt
     from dts_stream.formats.files.writing import check_target, write_table
 
     check_target(out, file)
-    data = options.read_for(file, reading, model)
+    data = options.read_for(file, reading, config, model)
     with options.progress("forecasting") as report:
         write_table(
             out,

@@ -16,7 +16,6 @@ from dts_stream.formats.files.options import ReadOptions
 
 if TYPE_CHECKING:
     from dts_stream.formats.files.dataset import Dataset
-    from dts_stream.model.folder import ModelInfo
     from dts_stream.model.imputer import Imputer
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -43,9 +42,9 @@ _READING: Options = [
     ),
     click.option(
         "--missing",
-        metavar="VALUE",
+        metavar="[CHANNEL=]VALUE",
         multiple=True,
-        help="A value that means no reading, such as -9999. May be repeated.",
+        help="A value that means no reading, such as -9999 or WVHT=99. May be repeated.",
     ),
     click.option(
         "--keep",
@@ -64,13 +63,19 @@ _READING: Options = [
     click.option("--time-format", metavar="FORMAT", help="A strptime format, for unusual times."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
     click.option("--encoding", metavar="NAME", help="If not UTF-8, UTF-16 or Windows-1252."),
+    click.option("--sheet", metavar="NAME", help="The sheet of a workbook that has several."),
+    click.option(
+        "--habitual",
+        type=click.Choice(["missing", "fill"]),
+        help="For steps that are absent at the same hours each day or week.  [default: missing]",
+    ),
 ]
 _SETTINGS: Options = [
     click.option(
         "--config",
         "config_path",
         type=FILE,
-        help="The TOML file that `run` takes; its [windows] and [channels] apply.",
+        help="The TOML file that `run` takes; its [windows], [channels] and [input] apply.",
     ),
     click.option(
         "--max-gap",
@@ -150,19 +155,23 @@ def config_options(*groups: Options) -> Callable[[Command], Command]:
     return decorate
 
 
-def read(path: Path, reading: ReadOptions, info: "ModelInfo | None" = None) -> "Dataset":
+def read(path: Path, reading: ReadOptions, **more: Any) -> "Dataset":
+    """`more` is passed on to `read_file`."""
     from dts_stream.formats.files.dataset import read_file
 
-    data = read_file(path, reading, info)
+    data = read_file(path, reading, **more)
     click.echo(f"{path.name}: {data.summary}", err=True)
     return data
 
 
-def read_for(path: Path, reading: ReadOptions, model: Path | None) -> "Dataset":
+def read_for(path: Path, reading: ReadOptions, config: Config, model: Path | None) -> "Dataset":
     """Read the file as the model needs it, before torch takes its time and memory to load."""
+    from dts_stream.api import check_kinds
     from dts_stream.model.folder import read_info
 
-    return read(path, reading, read_info(str(model)) if model else None)
+    if info := read_info(str(model)) if model else None:
+        check_kinds(info, config.channels)
+    return read(path, reading, info=info, settings=config.input)
 
 
 def load(model: Path) -> "Imputer":

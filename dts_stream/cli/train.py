@@ -52,7 +52,8 @@ def command(
     if not files and not config.kafka.bootstrap_servers:
         raise click.UsageError("give one or more files, or --bootstrap-servers")
     check_target(out)
-    history = [options.read(file, reading) for file in files] or [_read_topic(config, reading)]
+    history = [options.read(file, reading, settings=config.input, alone=False) for file in files]
+    history = history or [_read_topic(config, reading)]
     imputer = options.fit(history, config, budget, seed, preset=preset)
     imputer.save(out)
     click.echo(f"wrote model {imputer.info.id} to {out}", err=True)

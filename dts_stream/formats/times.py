@@ -43,12 +43,17 @@ def format_time(time_ms: int) -> str:
     return text.removesuffix("+00:00") + "Z"
 
 
-def _from_number(number: float, unit: str) -> int:
+def per_second(number: float, unit: str) -> int:
+    """How many of an epoch time's units make a second."""
     if unit == "auto":
         # From 1973 to 5138 the four units do not overlap.
         unit = "s" if number < 1e11 else "ms" if number < 1e14 else "us" if number < 1e17 else "ns"
-    per_second = _PER_SECOND[unit]
-    return int((number * 2000 + per_second) // (2 * per_second))
+    return _PER_SECOND[unit]
+
+
+def _from_number(number: float, unit: str) -> int:
+    units = per_second(number, unit)
+    return int((number * 2000 + units) // (2 * units))
 
 
 @lru_cache(maxsize=4096)

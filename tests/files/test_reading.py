@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dts_stream.config import ChannelConfig
 from dts_stream.errors import DtsError
 from dts_stream.formats.files.dataset import read_file, read_frame
 from dts_stream.formats.files.delimited import read_delimited
@@ -226,7 +227,9 @@ def test_a_time_that_the_zone_skipped_is_refused(read):
 
 def test_a_wind_direction_is_taken_as_an_angle(read):
     turning = np.arange(30) * 35.0 % 360
-    assert read(timed(time=TIMES, wind_dir=turning, load=turning)).angles == ("wind_dir",)
+    assert read(timed(time=TIMES, wind_dir=turning, load=turning)).kinds == {
+        "wind_dir": ChannelConfig("angle")
+    }
 
 
 def test_nested_json_gets_dotted_names(read):

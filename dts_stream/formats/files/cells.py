@@ -16,6 +16,7 @@ CLOCK = (
     r"(?i)\s*\d\d?(?::\d\d(?::\d\d(?:[.,]\d+)?)?|\.\d\d\.\d\d)(?: ?[ap]m)?(?:z|[+-]\d\d:?\d\d)?\s*$"
 )
 TIME_NAME = r"time|date|datum|zeit|fecha|epoch|yyyymm|^(?:ts|t|dt|utc|year|yy)$"
+NAMELESS = r"column \d+"  # what a column with no name is called
 # A spreadsheet takes text that starts so for a formula.
 FORMULA = r"[=+\-@\t\r]"
 _SAMPLE_CELLS = 500
@@ -47,6 +48,10 @@ def mostly(column: pd.Series, pattern: str) -> bool:
         return False
     found = [bool(re.match(pattern, cell)) for cell in spread(column)]
     return 2 * sum(found) > len(found)
+
+
+def holds_dates(column: pd.Series) -> bool:
+    return column.dtype.kind == "M" or mostly(column, DATE)
 
 
 def require(frame: pd.DataFrame, names: list[str], option: str) -> list[str]:

@@ -10,6 +10,7 @@ from pandas.tseries.api import guess_datetime_format
 from dts_stream.errors import DtsError
 from dts_stream.formats.files.cells import DATE, as_floats, is_text, mostly, spread
 from dts_stream.formats.files.options import ReadOptions
+from dts_stream.formats.times import per_second
 
 COMPACT = r"(?:19|20)\d\d[01]\d[0-3]\d(?:[0-2]\d(?:[0-5]\d){0,2})?"
 _OFFSET = r"(?i):\d\d(?:[.,]\d+)? ?(?:z|utc|gmt|[+-]\d\d(?::?\d\d)?)$"
@@ -20,22 +21,61 @@ _UNSURE = r"\d\d?[-/.]\d|\d{4}[-/.](?:1[3-9]|[23]\d)"
 _TO_ISO = {"dmy": r"\3-\2-\1", "mdy": r"\3-\1-\2", "ymd": r"\1-\2-\3"}
 
 
-def parse_column(column: pd.Series, options: ReadOptions) -> pd.Series:
+def parse_column(column: pd.Series, options: ReadOptions, unit: str = "auto") -> pd.Series:
+    """`unit` is that of epoch times."""
     if column.dtype.kind == "M":
         return column
     if options.time_format:
-        return _to_datetime(column.astype(str), options.time_format)
+        return parse_formatted([column], options.time_format)
     if is_text(column) and as_floats(spread(column)).isna().mean() > 0.5:
         return _parse_text(column.str.strip(), options)
     sample = spread(column).astype(str)
-    if len(sample) and sample.str.fullmatch(COMPACT).all():
+    if unit == "auto" and len(sample) and sample.str.fullmatch(COMPACT).all():
         return _to_datetime(column.astype(str), "%Y%m%d%H%M%S"[: len(sample.iloc[0]) - 2])
     numbers = as_floats(column)
-    if serial := is_serial(numbers):
+    if serial := unit == "auto" and is_serial(numbers):
         time_ms = ((numbers - 25_569) * 86_400).round() * 1000
     else:
-        time_ms = numbers * 1000.0 ** (1 - np.searchsorted([1e11, 1e14, 1e17], numbers.median()))
-    return pd.to_datetime(time_ms.round().where(time_ms.abs() < 9e12), unit="ms", utc=not serial)
+        time_ms = numbers * 1000 / per_second(numbers.median(), unit)
+    return pd.to_datetime(time_ms.round().clip(-9e12, 9e12), unit="ms", utc=not serial)
+
+
+def parse_formatted(columns: list[pd.Series], form: str) -> pd.Series:
+    """Columns, joined with spaces, by a strptime format."""
+    texts, pieces = [column.astype(str) for column in columns], form.split(" ")
+    next_day = pd.Series(False, columns[0].index)
+    for i, piece in enumerate(pieces if len(pieces) == len(texts) else ()):
+        if re.fullmatch("(%[YymdjHMS])+", piece):
+            # A number has lost its leading zeros, and strptime would take 130 for 13:00.
+            width = len(piece) + 2 * piece.count("Y") + piece.count("j")
+            texts[i] = texts[i].str.removesuffix(".0")
+            texts[i] = texts[i].str.zfill(width).where(texts[i] != "", "")
+            if piece.startswith("%H"):
+                next_day = texts[i].str.fullmatch("240*", na=False)
+                texts[i] = texts[i].mask(next_day, "0" * width)
+    times = _to_datetime(joined(*texts), form)
+    return times + pd.to_timedelta(next_day.astype(int), unit="D") if next_day.any() else times
+
+
+def joined(first: pd.Series, *rest: pd.Series) -> pd.Series:
+    text = first.astype(str)
+    for column in rest:
+        text = text + " " + column.astype(str)
+    return text.rename(first.name)
+
+
+def written_offsets(column: pd.Series) -> np.ndarray | None:
+    """Each cell's UTC offset in ms, if these are times with more than one."""
+    if not (is_text(column) and re.search(_OFFSET, str(column.iloc[0]))):
+        return None
+    codes, endings = pd.factorize(column.str[-6:])
+    parts = pd.Series(endings).str.extract(r"([+-])(\d\d):?(\d\d)?$").fillna("0")
+    minutes = (parts[1].astype(int) * 60 + parts[2].astype(int)) * np.where(parts[0] == "-", -1, 1)
+    return 60_000 * minutes.to_numpy()[codes] if minutes.nunique() > 1 else None
+
+
+def milliseconds(times: pd.Series) -> np.ndarray:
+    return pd.DatetimeIndex(times).as_unit("ms").asi8
 
 
 def is_serial(numbers: pd.Series) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 import pandas as pd
+import pyarrow as pa
 
 from dts_stream.errors import DtsError
 from dts_stream.filling import FLAG_NAMES
@@ -12,6 +13,15 @@ from dts_stream.model.estimate import PART_NAMES
 
 OUTPUT_SUFFIXES = tuple(f"__{name}" for name in ("flag", "lo", "hi", *PART_NAMES))
 _TOTALS = r"(?i)#|(grand |sub)?total|(sum|summe|mean|avg|average|min|minimum|max|maximum|count)\b"
+
+
+def column_from_arrow(table: pa.Table, name: str) -> tuple[str, pd.Series]:
+    """A column, with the name to use. Integers with gaps stay integers, so none is rounded."""
+    column = table[name]
+    if name.startswith("__index_level_"):  # pandas' name for an index that had none
+        name = "time" if pa.types.is_timestamp(column.type) else ""
+    nullable = pa.types.is_integer(column.type) and column.null_count
+    return name, column.to_pandas(types_mapper=pd.ArrowDtype if nullable else None)
 
 
 def index_names(frame: pd.DataFrame) -> list[str]:
@@ -25,15 +35,23 @@ def index_names(frame: pd.DataFrame) -> list[str]:
     ]
 
 
-def flatten(frame: pd.DataFrame) -> pd.DataFrame:
-    """Plain columns of times, numbers or text, with distinct names, and rows counted from 0."""
+def named_columns(frame: pd.DataFrame) -> dict[str, pd.Series]:
+    """The index's levels and then the columns, under distinct names, with rows counted from 0."""
     named = [(n, frame.index.get_level_values(i)) for i, n in enumerate(index_names(frame))]
     named = [(name, level) for name, level in named if name not in frame]
     columns, seen = {}, Counter[str]()
     for i, (name, cells) in enumerate([*named, *frame.items()], 1):
         name = str(name) or f"column {i}"
         seen[name] += 1
-        column = pd.Series(cells.array, copy=False)
+        distinct = name if seen[name] == 1 else f"{name} ({seen[name]})"
+        columns[distinct] = pd.Series(cells.array, copy=False)
+    return columns
+
+
+def flatten(frame: pd.DataFrame) -> pd.DataFrame:
+    """The `named_columns`, each of times, numbers or text."""
+    columns = named_columns(frame)
+    for name, column in columns.items():
         if column.dtype == object:
             column = column.infer_objects()
         if column.dtype == object:
@@ -42,7 +60,7 @@ def flatten(frame: pd.DataFrame) -> pd.DataFrame:
             column = column.astype(pd.StringDtype("pyarrow"))
         elif isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind == "M":
             column = pd.Series(pd.DatetimeIndex(column))
-        columns[name if seen[name] == 1 else f"{name} ({seen[name]})"] = column
+        columns[name] = column
     # A table that we filled is read as its measurements: estimates are never learned from.
     for name in list(columns):
         flags = columns.get(f"{name}__flag")

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dts_stream.formats.files.step import phases
+from dts_stream.formats.files.step import keep_apart, phases
 from dts_stream.windows.batch import Series
 from dts_stream.windows.grid import snap, winners
 
@@ -25,6 +25,7 @@ class Grid:
     step: np.ndarray  # (row,) int64
     values: np.ndarray  # (row, channel) float64, NaN where nothing was measured
     shared: int = 0  # rows of the input that brought a value to a step that already had one
+    landed: np.ndarray | None = None  # each row of the input's row here; None if they are the same
 
     @classmethod
     def of(
@@ -38,7 +39,7 @@ class Grid:
     ) -> "Grid":
         """Readings in any order. With `channel`, each has one value, which is of that channel."""
         phase_ms = phases(series, time_ms, step_ms)
-        step, offset_ms = snap(time_ms - phase_ms[series], step_ms)
+        step, offset_ms = keep_apart(series, *snap(time_ms - phase_ms[series], step_ms), step_ms)
         cell = series * (np.ptp(step) + 1) + (step - step.min())
         if channel is None and (cell[1:] > cell[:-1]).all():
             return cls(keys, step_ms, phase_ms, series, step, values)
@@ -55,7 +56,8 @@ class Grid:
                 row * width + channel, offset_ms, values[:, 0], len(first) * width
             )
             merged = flat.reshape(-1, width)
-        return cls(keys, step_ms, phase_ms, series[first], step[first], merged, int(extra.sum()))
+        shared = int(extra.sum())
+        return cls(keys, step_ms, phase_ms, series[first], step[first], merged, shared, row)
 
     @property
     def time_ms(self) -> np.ndarray:

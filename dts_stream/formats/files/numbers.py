@@ -1,9 +1,10 @@
-"""Columns as float64, exactly as written, and the values that only pretend to be measurements."""
+"""Columns as float64, exactly as written."""
 
 import re
 import unicodedata
 from collections import Counter
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,12 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dts_stream.errors import DtsError
-from dts_stream.formats.files.cells import first_cell, is_text, spread
-from dts_stream.formats.files.options import ReadOptions, listed
+from dts_stream.formats.files.cells import first_cell, is_text, quoted, spread
+from dts_stream.formats.files.options import ReadOptions, missing_codes
+from dts_stream.formats.values import EXACT_INTEGERS, STATE_PAIRS, STATE_WORDS, is_rounded
 
 _BLANKS = ("", "na", "n/a", "nan", "null", "none", "-", "--", "?")
 _TRUTHS = {"true": "1", "false": "0"}
-_UNIT = re.compile(r"(?<=\d) ?(?:[^\W\d]|[%°])[^\s\d]*[23]?$")
+_UNIT = re.compile(r"(?<=\d) ?((?:[^\W\d]|[%°])[^\s\d]*[23]?)$")
 _STYLES = {
     mark: re.compile(
         rf"[-+]?(?:(?:[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)"
@@ -24,68 +26,92 @@ _STYLES = {
     )
     for mark, group in (".,", ",.")
 }
-_CODE = re.compile(
-    r"-?9{4,}(\.9+)?|-?999\.9+|-999|-99\.9+|-?[67]999|-?3276[78]|65535|4294967295|-?214748364[78]"
-)
-_WEAK_CODE = re.compile(r"-?999?|99\.99?|-\d+00")
+# A switch may also say `unavailable` now and then. A word that is commoner is a third state.
+_STATE_SHARE = 0.8
+
+
+class _Spelling(NamedTuple):
+    """How a column is written."""
+
+    cells: list[str]  # distinct, not blank, and without the unit
+    unit: str  # the one that all its numbers end in, if any
 
 
 class NumberReader:
-    """Reads the columns of one table, which share a decimal mark and the codes for `missing`."""
+    """Reads the columns of one table, which share a decimal mark."""
 
     def __init__(self, frame: pd.DataFrame, options: ReadOptions) -> None:
-        self._frame, self._decimal = frame, options.decimal
-        self._missing_text = {_tidy(code) for code in listed(options.missing)} | set(_BLANKS)
-        self._missing, self._keep = numbers_in(options.missing), numbers_in(options.keep)
-        self._samples = {name: self._sample(frame[name]) for name in frame if is_text(frame[name])}
-        self.unreadable = 0  # words and infinities among the numbers, taken as gaps
-        self.coded = 0  # cells that hold a `missing` number
+        self._frame, self._decimal, self._codes = frame, options.decimal, missing_codes(options)
+        self._spellings = {n: self._spelling(frame[n], n) for n in frame if is_text(frame[n])}
 
     def is_numeric(self, name: str) -> bool:
-        """Whether the column holds numbers, with perhaps a few words such as `Bad` among them."""
-        if name not in self._samples:
-            return self._frame[name].dtype.kind in "biuf" and self._frame[name].notna().any()
-        cells = self._samples[name][0]
-        numbers = [cell for cell in cells if _marks(cell)]
-        varied = len(set(numbers)) > max(len(set(cells) - set(numbers)), 2)
-        return varied or 2 * len(numbers) > len(cells)
-
-    def read(self, name: str) -> np.ndarray:
+        """Whether the column holds numbers, among words such as `Bad`, or a switch's two words."""
         column = self._frame[name]
-        values = self._parse(column) if is_text(column) else column.to_numpy(float, na_value=np.nan)
-        infinite, coded = np.isinf(values), np.isin(values, self._missing)
-        self.unreadable += int(infinite.sum())
-        self.coded += int(coded.sum())
-        return np.where(infinite | coded, np.nan, values)
+        if name not in self._spellings:
+            return column.dtype.kind in "biuf" and column.notna().any()
+        cells = self._spellings[name].cells
+        words = [cell for cell in cells if not _marks(cell)]
+        if len(words) < len(cells):
+            # One word may stand for every gap, unless it is a name such as `7b`.
+            return len(cells) - len(words) >= len(words) + any(re.search(r"\d", w) for w in words)
+        pair = next((pair for pair in STATE_PAIRS if set(pair) <= set(words)), None)
+        if pair is None:
+            return False
+        counts = column.value_counts().groupby(_tidy).sum()
+        return counts[list(pair)].sum() >= _STATE_SHARE * counts.reindex(words).sum()
 
-    def refuse_sentinels(self, name: str, values: np.ndarray) -> None:
-        values = values[~np.isnan(values)]
-        for extreme in {values.min(), values.max()} - set(self._keep) if len(values) else ():
-            if _is_sentinel(extreme, values):
-                code = repr(float(extreme)).removesuffix(".0")
-                raise DtsError(
-                    f"channel {name!r} holds {code} in {np.sum(values == extreme):,} rows, "
-                    f"far from its other values; give --missing {code} if that means no reading, "
-                    f"or --keep {code} if it is real"
-                )
+    def read(self, cells: pd.Series, channel: str, gaps: Counter[str]) -> np.ndarray:
+        """One channel's cells: a column, or some rows of it. `gaps` counts those given up."""
+        if is_text(cells):
+            values = self._parse(cells, channel, gaps)
+        else:
+            values = cells.to_numpy(float, na_value=np.nan, copy=True)
+        if cells.dtype.kind != "f" and len(large := np.flatnonzero(abs(values) >= EXACT_INTEGERS)):
+            pairs = zip(cells.iloc[large].tolist(), values[large].tolist(), strict=True)
+            rounded = large[[is_rounded(*pair) for pair in pairs]]
+            values[rounded] = np.nan
+            gaps["inexact_integer"] += len(rounded)
+        return values
 
-    def _sample(self, column: pd.Series) -> tuple[list[str], str]:
-        """Some of the cells that hold something, without the unit, if all end in the same one."""
-        cells = [cell for cell in map(_tidy, spread(column)) if cell not in self._missing_text]
-        ends = (_UNIT.search(cell) for cell in cells if re.search(r"\d", cell))
-        units = {end[0] if end else "" for end in ends}
+    def refuse_mixed_units(self, cells: pd.Series, channel: str) -> None:
+        """Stop if these are quantities, but not all in one unit."""
+        blanks = self._blanks(channel)
+        given = [c for c in _distinct(cells) if _tidy(c) not in blanks and re.search(r"\d", c)]
+        parts = [part for part in map(_split_unit, given) if _marks(_tidy(part[0]))]
+        units = Counter(unit for _, unit in parts)
+        # Names such as `4G` or `7b` have about as many endings as numbers. One odd cell is a slip.
+        varied = len({number for number, _ in parts}) > 2 * len(units)
+        if len(parts) == len(given) and len(units) > 1 and varied:
+            examples = {unit: f"{number} {unit}".strip() for number, unit in reversed(parts)}
+            raise DtsError(
+                f"{channel!r} has mixed units, as in {quoted(list(examples.values())[::-1])}; "
+                "export it in one unit, or choose the other channels with --channel"
+            )
+
+    def _blanks(self, channel: str) -> set[str]:
+        codes = (code.text for code in self._codes if code.channel in (None, channel))
+        return {*map(_tidy, codes), *_BLANKS}
+
+    def _spelling(self, column: pd.Series, channel: str) -> _Spelling:
+        blanks = self._blanks(channel)
+        given = [cell for cell in _distinct(column) if _tidy(cell) not in blanks]
+        parts = [_split_unit(cell) for cell in given]
+        # Zero is zero in any unit, and is often written without one.
+        units = {unit for number, unit in parts if re.search("[1-9]", number) or unit}
         unit = units.pop() if len(units) == 1 else ""
-        return [cell.removesuffix(unit) for cell in cells], unit
+        cells = [number for number, _ in parts] if unit else given
+        return _Spelling(list(dict.fromkeys(map(_tidy, cells))), unit)
 
-    def _mark(self, name: str) -> str:
-        """The decimal mark that the column shows, or else the one that its neighbours do."""
+    def _mark(self, own: _Spelling, name: str) -> str:
+        """The decimal mark that the cells show, or else the one that the table's others do."""
         if self._decimal:
             return self._decimal
-        for names in ([name], filter(self.is_numeric, self._samples)):
-            fits = Counter(_marks(cell) for other in names for cell in self._samples[other][0])
+        others = (self._spellings[other] for other in filter(self.is_numeric, self._spellings))
+        for spellings in ([own], others):
+            fits = Counter(_marks(cell) for spelling in spellings for cell in spelling.cells)
             if fits["."] or fits[","]:
                 return max(".,", key=fits.__getitem__)
-        for cell in self._samples[name][0]:
+        for cell in own.cells:
             if "," in cell:
                 raise DtsError(
                     f"{cell!r} in column {name!r} may have a decimal comma or a thousands comma; "
@@ -93,42 +119,60 @@ class NumberReader:
                 )
         return "."
 
-    def _parse(self, column: pd.Series) -> np.ndarray:
-        mark, unit = self._mark(str(column.name)), self._samples[column.name][1]
+    def _parse(self, column: pd.Series, channel: str, gaps: Counter[str]) -> np.ndarray:
+        whole = column.name == channel and len(column) == len(self._frame)
+        spelling = self._spellings[channel] if whole else self._spelling(column, channel)
+        mark, blanks = self._mark(spelling, str(column.name)), self._blanks(channel)
         if mark == ".":
             with suppress(pa.ArrowInvalid):
                 cells = pa.array(column.mask(column.isin(["", "NA"])))
-                return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
+                return np.require(pc.cast(cells, pa.float64()), requirements="W")
         codes, distinct = pd.factorize(column.fillna(""))
-        numbers, counts = np.full(len(distinct), np.nan), np.bincount(codes)
+        numbers, states = np.full((2, len(distinct)), np.nan)
+        counts, is_word = np.bincount(codes), np.zeros(len(distinct), bool)
         digits = str.maketrans({mark: "."} | dict.fromkeys(set("., '") - {mark}))
-        for i, cell in enumerate(map(_tidy, distinct)):
-            if cell in self._missing_text:
+        for i, written in enumerate(distinct):
+            if (cell := _tidy(written)) in blanks:
+                gaps["sentinel"] += int(counts[i]) * (cell not in _BLANKS)
                 continue
-            if _STYLES[mark].fullmatch(number := cell.removesuffix(unit)):
-                numbers[i] = float(number.translate(digits))
+            number, unit = _split_unit(written) if spelling.unit else (cell, "")
+            if unit == spelling.unit:
+                cell = _tidy(number) if unit else cell
+            if _STYLES[mark].fullmatch(cell):
+                numbers[i] = float(cell.translate(digits))
             elif re.search(r"\d", cell) and not cell.startswith("#"):
+                if _marks(_tidy(_split_unit(written)[0])):
+                    self.refuse_mixed_units(column, channel)
                 raise DtsError(
-                    f"{first_cell(column, column == distinct[i])} is not a number; "
+                    f"{first_cell(column, column == written)} is not a number; "
                     "correct it, or name it with --missing"
                 )
             else:
-                self.unreadable += counts[i]
+                is_word[i], states[i] = True, STATE_WORDS.get(cell, np.nan)
+        if np.isin(numbers[~np.isnan(numbers)], (0, 1)).all():
+            numbers = np.fmax(numbers, states)
+        gaps["not_a_number"] += int(counts[is_word & np.isnan(numbers)].sum())
         return numbers[codes]
 
 
-def _is_sentinel(extreme: float, values: np.ndarray) -> bool:
-    """Whether a channel's extreme is a logger's code for `no reading`, far from the real values."""
-    spellings = f"{extreme:.7g}", f"{extreme:.15g}"  # it may have passed through float32
-    strong = abs(extreme) >= 1e30 or any(map(_CODE.fullmatch, spellings))
-    if not (strong or _WEAK_CODE.fullmatch(spellings[0])):
-        return False
-    rest = values[values != extreme]
-    apart = np.abs(rest - extreme).min(initial=np.inf) / abs(extreme)
-    if strong:
-        return apart > 0.5 and (len(rest) > 0 or extreme < 0)
-    # Such a number may be a set point or one spike, so it has to recur among varied readings.
-    return apart > 0.6 and len(values) - len(rest) > 2 and len(np.unique(rest[:10_000])) > 10
+def _distinct(column: pd.Series) -> list[str]:
+    """Cells that show how the column is written.
+
+    A sample of rows will do only if all are numbers and some show the decimal mark. Otherwise one
+    of the distinct cells is taken, in which no run of zeros or of gaps can hide the rest.
+    """
+    sample = spread(column).unique().tolist()
+    marks = {_marks(cell) for cell in sample if cell.lower() not in _BLANKS}
+    if "" not in marks and marks & {".", ","}:
+        return sample
+    return spread(pd.Series(column.unique())).tolist()
+
+
+def _split_unit(cell: str) -> tuple[str, str]:
+    """The unit keeps its case: mW is not MW."""
+    cell = unicodedata.normalize("NFKC", cell).strip()
+    end = _UNIT.search(cell)
+    return (cell[: end.start()], end[1]) if end else (cell, "")
 
 
 def _tidy(cell: str) -> str:
@@ -139,11 +183,3 @@ def _tidy(cell: str) -> str:
 def _marks(cell: str) -> str:
     """The decimal marks with which this cell is a number."""
     return "".join(mark for mark, style in _STYLES.items() if style.fullmatch(cell))
-
-
-def numbers_in(option: object) -> list[float]:
-    numbers = []
-    for text in listed(option):
-        with suppress(ValueError):
-            numbers.append(float(text.replace(",", ".")))
-    return numbers

@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from dts_stream.config.windows import MAX_STEPS, WindowConfig
 from dts_stream.errors import DtsError
-from dts_stream.filling import FLAG_NAMES, fill_spans, forecast_after
+from dts_stream.filling import FLAG_NAMES, Flag, fill_spans, forecast_after
 from dts_stream.formats.files.dataset import Dataset
 from dts_stream.formats.files.grid import Grid, ranges
+from dts_stream.formats.files.habits import absent
 from dts_stream.model.estimate import PART_NAMES, Estimate
 from dts_stream.windows.batch import Layout, Spans
 from dts_stream.windows.gaps import measured_within
@@ -24,8 +25,8 @@ log = logging.getLogger(__name__)
 
 Progress = Callable[[float], None]
 _CHUNK_CELLS = 4_000_000
-# Empty steps are written out up to this many, plus ten for each row that was read.
-MAX_EMPTY_STEPS = 1_000_000
+# Empty steps are written out up to the lower of these, plus ten for each row that was read.
+MAX_EMPTY_STEPS, MAX_EMPTY_CELLS = 1_000_000, 2_000_000
 
 
 class Extents(NamedTuple):
@@ -130,8 +131,11 @@ def path_tables(
         known = measured_within(~np.isnan(values), config.max_gap)
         drawn = np.where(known[:, None, layout.own], drawn, np.nan)
         at, path, offset = np.indices(drawn.shape[:3]).reshape(3, -1)
-        columns = _label_columns(data, every[chunk][at], start[chunk][at] + offset)
-        channels = [_numbers(drawn[..., i].ravel()) for i in range(len(data.channels))]
+        series, step = every[chunk][at], start[chunk][at] + offset
+        drawn = np.where(
+            absent(data.habits, data.grid, series, step), np.nan, drawn.reshape(len(at), -1)
+        )
+        columns, channels = _label_columns(data, series, step), map(_numbers, drawn.T)
         yield pa.table([*columns.values(), path, *channels], [*columns, "path", *data.channels])
 
 
@@ -144,6 +148,8 @@ def _label_columns(data: Dataset, series: np.ndarray, step: np.ndarray) -> dict[
 
 
 def table(data: Dataset, rows: Rows) -> pa.Table:
+    if data.habits:
+        _blank(rows, absent(data.habits, data.grid, rows.series, rows.step))
     columns = _label_columns(data, rows.series, rows.step)
     for i, name in enumerate(data.channels):
         columns[name] = _numbers(rows.value[:, i])
@@ -160,6 +166,14 @@ def table(data: Dataset, rows: Rows) -> pa.Table:
     return pa.table(columns)
 
 
+def _blank(rows: Rows, cells: np.ndarray) -> None:
+    for numbers in (rows.value, rows.lo, rows.hi, rows.parts):
+        if numbers is not None:
+            numbers[cells] = np.nan
+    if rows.flags is not None:
+        rows.flags[cells] = Flag.MISSING
+
+
 def _numbers(values: np.ndarray) -> pa.Array:
     return pa.array(np.ascontiguousarray(values), from_pandas=True)
 
@@ -168,7 +182,7 @@ def _extents(grid: Grid, max_gap: int) -> Extents:
     first, last = grid.runs()
     stop = grid.step[last] + 1
     empty = (stop - grid.step[first]).sum() - len(grid.step)
-    if empty > MAX_EMPTY_STEPS + 10 * len(grid.step):
+    if empty > min(MAX_EMPTY_STEPS, MAX_EMPTY_CELLS / grid.values.shape[1]) + 10 * len(grid.step):
         widest = np.where(np.diff(grid.series) == 0, np.diff(grid.step), 0).argmax()
         log.warning(
             "%s steps have no reading, so rows that would be wholly missing are left out; "

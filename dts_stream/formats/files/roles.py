@@ -1,7 +1,7 @@
 """Which columns tell series apart, and whether channels are columns or rows."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,8 @@ import pandas as pd
 
 from dts_stream.errors import DtsError
 from dts_stream.formats.files.cells import as_floats, is_text, plain, quoted, require, spread
+from dts_stream.formats.files.keys import codes, find_key
 from dts_stream.formats.files.options import ReadOptions, listed
-from dts_stream.formats.files.step import intervals
 
 _THINGS = "series|device|station|site|asset|host|machine|meter|node|sensor|item|entity"
 _KEY = re.compile(rf"({_THINGS})s?(id|name|key|no|code)?|key|id|uniqueid")
@@ -21,9 +21,8 @@ _VALUE = re.compile("value|val|reading|result")
 _ROW_NUMBER = re.compile(
     r"(column|unnamed)\d+|no|nr|n|id|index|idx|row(id|num|number)?|record|seq|"
 )
-_ANGLE = re.compile(r"(?i)(?<![a-z])wd(?![a-z])|dir(?![a-z])|direction|azimut|heading|bearing")
 _ID = re.compile(r"(?i)[_ ]id$")
-_SAMPLE_SERIES = 50
+_SERIAL_RANGE = 1e11, 1e24  # from a UPC's 12 digits to an ICCID's 22
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,10 @@ class Roles:
     keys: list[str]
     tag: str | None  # set for a narrow table, whose one column of numbers is `values[0]`
     values: list[str]
+
+    @property
+    def read(self) -> list[str]:
+        return [*self.keys, *([self.tag] if self.tag else []), *self.values]
 
 
 def find_roles(
@@ -50,26 +53,15 @@ def find_roles(
     if not listed(options.key):
         keys = [name for name in labels if _is_named_key(frame[name], name in numeric)]
         known = codes(frame, keys + ([tag] if tag else []))
-        keys += _splitting(frame, [n for n in labels if n not in keys], numeric, known, time_ms)
+        keys += find_key(frame, [n for n in labels if n not in keys], numeric, known, time_ms)
     if value:
         return Roles(keys, tag, [value])
+    if channels:
+        return Roles(keys, None, list(channels))
     measured = [name for name in numeric if name not in keys and not _ID.search(name)]
-    return Roles(keys, None, list(channels) or measured)
-
-
-def find_angles(channels: Sequence[str], values: np.ndarray) -> Iterator[str]:
-    """Channels named for a direction, whose degrees do pass from 360 to 0."""
-    for name, column in zip(channels, values.T, strict=True):
-        degrees = column[~np.isnan(column)] if _ANGLE.search(name) else column[:0]
-        if (np.abs(np.diff(degrees)) > 300).any() and 0 <= degrees.min() <= degrees.max() <= 360:
-            yield name
-
-
-def codes(frame: pd.DataFrame, names: list[str]) -> np.ndarray:
-    """A number for each distinct combination of these columns, in order of appearance."""
-    if not names:
-        return np.zeros(len(frame), np.int64)
-    return frame.groupby(names, sort=False, dropna=False, observed=True).ngroup().to_numpy()
+    series = codes(frame, keys)
+    measured = [name for name in measured if not _is_serial_number(frame[name], series)]
+    return Roles(keys, None, measured)
 
 
 def _narrow(
@@ -128,45 +120,13 @@ def _is_named_key(column: pd.Series, numeric: bool) -> bool:
     return name == "series" or 2 * column.nunique() <= len(column)
 
 
-def _splitting(
-    frame: pd.DataFrame,
-    labels: list[str],
-    numeric: list[str],
-    known: np.ndarray,
-    time_ms: np.ndarray,
-) -> list[str]:
-    """The column, if any, that untangles interleaved or repeated times into regular series."""
-    if not labels:
-        return []
-    apart = intervals(known, time_ms)
-    if not apart.any():
-        return []
-    steps = apart[apart > 0] / np.quantile(apart[apart > 0], 0.25, method="lower")
-    repeats, on_grid = np.mean(apart == 0), np.mean(np.abs(steps - steps.round()) < 0.1) > 0.95
-    # Times on one grid are tangled only if they repeat: a weekday, say, splits them evenly too.
-    tried = [] if on_grid and repeats < 0.01 else labels
-    found = [name for name in tried if _untangles(codes(frame, [name]), known, time_ms, on_grid)]
-    found = [name for name in found if name not in numeric] or found
-    if len(found) > 1 and codes(frame, found).max() > codes(frame, found[:1]).max():
-        raise DtsError(f"{quoted(found)} could each tell the series apart; choose with --key")
-    text = [name for name in labels if name not in numeric and frame[name].nunique() > 1]
-    if not found and text and repeats > 0.4:
-        raise DtsError(
-            f"{repeats:.0%} of the rows repeat a time; give --key for each of {quoted(text)} "
-            "that tells the series apart, or --key '' if there is one series"
-        )
-    return found[:1]
-
-
-def _untangles(label: np.ndarray, known: np.ndarray, time_ms: np.ndarray, on_grid: bool) -> bool:
-    rows = label < _SAMPLE_SERIES
-    label, known, time_ms = label[rows], known[rows], time_ms[rows]
-    within = intervals(known * _SAMPLE_SERIES + label, time_ms)
-    if 2 * len(within) < len(label) or not within.any():
+def _is_serial_number(column: pd.Series, series: np.ndarray) -> bool:
+    """Long whole numbers that a series keeps, or that are too long to be held exactly."""
+    sample = as_floats(spread(column)).dropna()
+    if sample.empty or not (sample.between(*_SERIAL_RANGE) & (sample % 1 == 0)).all():
         return False
-    step = np.quantile(within[within > 0], 0.25, method="lower")
-    close = 1 if on_grid else 0.6 * step
-    before, after = (np.mean(apart < close) for apart in (intervals(known, time_ms), within))
-    regular = np.mean(np.abs(within - step) < step / 3)
-    # The fewer times are tangled, the more regular the series have to be, to rule out chance.
-    return bool(before > max(0.01, 10 * after) and regular > (0.3 if before > 0.3 else 0.8))
+    if column.dtype.kind != "f" and spread(column).astype(str).str.fullmatch(r"\d{17,}").all():
+        return True
+    # A meter may be exchanged now and then; a count changes all the time.
+    changes = pd.Series(pd.factorize(column)[0]).groupby(series).nunique().sum() - series.max() - 1
+    return bool(changes <= min(len(column) / 20, 3 * (series.max() + 1)))

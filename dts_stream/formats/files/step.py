@@ -14,6 +14,7 @@ DAY_MS = 24 * HOUR_MS
 _UNITS = {"d": DAY_MS, "h": HOUR_MS, "min": 60_000, "s": 1000, "ms": 1}
 _ROUND_MS = (DAY_MS, HOUR_MS, 300_000, 60_000, 5000, 1000, 100, 10, 1)
 _SAMPLE_ROWS = 500_000
+_FEWEST_ASTRAY = 8  # so many readings in a row do not lie far off the grid by jitter
 
 
 def parse_step(step: str | timedelta) -> int:
@@ -37,8 +38,11 @@ def format_step(step_ms: int) -> str:
 
 def intervals(series: np.ndarray, time_ms: np.ndarray) -> np.ndarray:
     """The times between each series' consecutive readings; 0 where a time repeats."""
-    order = np.lexsort((time_ms, series))
-    return np.diff(time_ms[order])[np.diff(series[order]) == 0]
+    apart, onward = np.diff(time_ms), np.diff(series)
+    if (onward < 0).any() or (apart[onward == 0] < 0).any():
+        order = np.lexsort((time_ms, series))
+        apart, onward = np.diff(time_ms[order]), np.diff(series[order])
+    return apart[onward == 0]
 
 
 def infer_step(
@@ -87,6 +91,29 @@ def _usual(apart: np.ndarray) -> int:
     slack = 0.005 * centre + 3 * near.std() / np.sqrt(len(near))
     rounded = (max(round(near.mean() / unit), 1) * unit for unit in _ROUND_MS)
     return next((ms for ms in rounded if abs(ms - near.mean()) <= slack), int(centre))
+
+
+def keep_apart(
+    series: np.ndarray, step: np.ndarray, offset_ms: np.ndarray, step_ms: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each reading's step and offset, where a run of them about halfway all go the same way.
+
+    A logger that restarts may go on half a step off. Its jitter would then send some readings down
+    and some up, so that two share a step and the next has none.
+    """
+    if np.count_nonzero(np.abs(offset_ms) > step_ms / 4) < _FEWEST_ASTRAY:
+        return step, offset_ms
+    order = np.lexsort((offset_ms, step, series))
+    offset, astray = offset_ms[order], np.abs(offset_ms[order]) > step_ms / 4
+    in_phase = np.abs(snap(np.diff(offset), step_ms)[1]) < step_ms / 4
+    follows = astray[1:] & astray[:-1] & in_phase & (np.diff(series[order]) == 0)
+    run = np.r_[0, np.cumsum(~follows)]
+    steps = np.bincount(run, np.r_[True, ~follows | (np.diff(step[order]) > 0)])
+    late = (2 * np.bincount(run, offset > 0) >= np.bincount(run))[run]
+    moved = np.zeros_like(step)
+    moved[order] = (steps[run] >= _FEWEST_ASTRAY / 2) * (np.bincount(run)[run] >= _FEWEST_ASTRAY)
+    moved[order] *= (offset > 0).astype(int) - late
+    return step + moved, offset_ms - moved * step_ms
 
 
 def phases(series: np.ndarray, time_ms: np.ndarray, step_ms: int) -> np.ndarray:
