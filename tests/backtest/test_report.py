@@ -28,6 +28,8 @@ def evaluated(tmp_path_factory):
     table = pd.DataFrame(plant.simulate(1000), times, NAMES).assign(series="<i>pump</i>")
     table.iloc[100:103, 0] = -9999
     table.to_csv(folder / FILE)
+    rules = f"missing = [{{ '{NAMES[2]}' = -7 }}]\nvalid = {{ '{NAMES[2]}' = [-inf, 1e9] }}"
+    (folder / "given.toml").write_text(f"[input]\n{rules}\ntime_floor = 2020-01-01")
 
     def train(history, *arguments, real=training.train, **settings):
         given.extend(history)
@@ -37,6 +39,7 @@ def evaluated(tmp_path_factory):
         patch.setattr(training, "train", train)
         patch.chdir(folder)
         options = ["--report=r.html", "--json=r.json", "--missing=-9999", "--max-gap=30"]
+        options.append("--config=given.toml")
         result = CliRunner().invoke(
             cli, ["evaluate", FILE, *options, f"--kind={NAMES[3]}=gauge:0:"], catch_exceptions=False
         )
@@ -66,9 +69,11 @@ def test_the_closing_commands_and_config_can_be_used_as_printed(evaluated):
     config = load_config(folder / "dts-stream.toml")
     assert (config.windows.max_gap, config.input.missing, config.channels[NAMES[3]].min) == (
         30,
-        (-9999,),
+        ({NAMES[2]: -7}, -9999),
         0,
     )
+    given = load_config(folder / "given.toml").input
+    assert (config.input.valid, config.input.time_floor) == (given.valid, given.time_floor)
     optional = page.find(id="config").text.replace("# time", "time")
     assert tomllib.loads(optional)["input"]["time"] == "<b>when</b>"
     with pytest.MonkeyPatch.context() as patch:

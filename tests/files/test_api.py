@@ -4,6 +4,8 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import dts_stream
@@ -150,3 +152,69 @@ def test_importing_the_package_and_asking_for_help_load_nothing_heavy():
         "sys.exit(str({'torch', 'pandas', 'apache_beam'} & set(sys.modules) or '') or 0)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_a_wrong_year_in_a_wide_table_writes_few_cells(model, monkeypatch):
+    frame = readings(50)
+    frame.index = frame.index.delete(-1).append(pd.DatetimeIndex(["2026-04-28"]))
+    assert len(model.fill(frame)) == 31 * 144 + 1
+    monkeypatch.setattr(results, "MAX_EMPTY_CELLS", 3000 * len(CHANNELS))
+    assert len(model.fill(frame)) == 50 + 48
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, pa.Table.from_pandas])
+def test_polars_and_arrow_tables_come_back_as_such(model, convert):
+    frame = with_gaps(readings(tz="Europe/Berlin")).reset_index().assign(series="007")
+    given = convert(frame)
+    for call in (model.fill, model.fill_cells, partial(model.forecast, horizon=3)):
+        result = call(given)
+        assert type(result) is type(given)
+        pd.testing.assert_frame_equal(
+            result.to_pandas(), call(frame), check_dtype=False, check_categorical=False
+        )
+    with pytest.raises(DtsError, match="LazyFrame"):
+        model.fill(pl.from_pandas(frame).lazy())
+
+
+def test_fill_can_keep_the_other_columns(model):
+    frame = readings(40).assign(note=list(np.repeat(list("abcd"), 10)), batch=2**60 + np.arange(40))
+    frame = pd.concat({"y": frame, "x": frame.assign(note="d")}, names=["series"])
+    given = frame.drop(frame.index[[5, 50]]).sample(frac=1, random_state=0)
+    filled = model.fill(given, keep_columns=True)
+    assert list(filled)[-2:] == ["note", "batch"]
+    for name in ("note", "batch"):
+        assert filled.loc[given.index, name].tolist() == given[name].tolist()
+        assert filled[name].isna().sum() == 2
+
+
+def test_nothing_is_invented_for_the_nights_of_a_daytime_table(model):
+    frame = readings(720, "2026-05-04").between_time("06:00", "18:00")
+    filled = model.fill(frame.drop(frame.index[100:104]), parts=True)
+    nights = filled.drop(frame.index)
+    assert set(nights["flow__flag"]) == {"missing"}
+    assert nights.select_dtypes("number").isna().all(axis=None)
+    assert set(filled.loc[frame.index[100:104], "flow__flag"]) == {"imputed"}
+    assert list(model.forecast(frame[:-3], 6)["flow"].notna()) == [True] * 3 + [False] * 3
+    drawn = model.paths(frame, "2026-05-05 18:00", 2, count=2)
+    assert list(drawn["flow"].notna()) == [True, False] * 2
+
+
+def test_a_config_applies_and_keywords_override_it(model):
+    frame = readings(50)
+    frame.iloc[10:20, 0] = 85
+    config = dts_stream.load_config(input={"missing": [85]}, windows={"max_gap": 2})
+    assert (model.fill(frame, config=config)["flow__flag"] == "imputed").sum() == 2
+    assert (model.fill(frame, config=config, max_gap=4)["flow__flag"] == "imputed").sum() == 4
+    with pytest.raises(DtsError, match='date_order is "ydm", but must be one of'):
+        model.fill(frame, date_order="ydm")
+
+
+def test_a_kind_is_inferred_only_if_no_table_belies_it(monkeypatch):
+    monkeypatch.setattr(training, "train", partial(training.train, max_steps=2))
+    rising, switching = np.arange(60.0), np.arange(60) // 9 % 2
+    first = readings(60).assign(
+        flow=rising, pressure=rising, power=switching, temperature=switching
+    )
+    second = readings(60).assign(flow=70.0, power=1)
+    columns = dts_stream.train([first, second]).imputer.info.columns
+    assert [column.kind for column in columns] == ["counter", "gauge", "state", "gauge"]

@@ -13,6 +13,7 @@ from dts_stream.formats.files.dataset import read_file
 from dts_stream.formats.files.options import ReadOptions
 from dts_stream.model import training
 from dts_stream.model.folder import read_info
+from tests.files import support
 
 CHANNELS = list(plant.CHANNELS)
 KEYS = ["007", "NA", "-5", "=cmd()", 'a,"b"']
@@ -132,3 +133,38 @@ def test_a_kind_is_not_silently_ignored_beside_a_model(source, model_dir):
     result = CliRunner().invoke(cli, ["fill", *given, "--kind", "flow=gauge:0:"])
     assert result.exit_code == 2
     assert "--kind applies to training" in result.stderr
+
+
+def test_undeclared_counters_never_fall_and_states_take_their_values(tmp_path):
+    rng, source, out = np.random.default_rng(0), tmp_path / "in.csv", tmp_path / "out.csv"
+    gas = (rng.exponential(1, 400) * (rng.random(400) < 0.3)).cumsum().round(2)
+    frame = support.table(400, gas=gas, relay=np.where(np.arange(400) // 20 % 2, "ON", "OFF"))
+    frame[(frame.index % 50 < 42) | (frame.index == 399)].to_csv(source, index=False)
+    call("fill", source, "--out", out)
+    filled = pd.read_csv(out)
+    assert (filled["gas__flag"] == "imputed").sum() == 63
+    assert filled["gas"].is_monotonic_increasing
+    assert set(filled["relay"]) == {0, 1}
+
+
+def test_fill_follows_the_configs_rules_on_values(table, source, model_dir):
+    config, out = source.with_name("c.toml"), source.with_name("out.csv")
+    table.iloc[5, 0], table.iloc[6, 2], table.iloc[7, 3] = 85, 1e6, 77
+    table.to_csv(source)
+    config.write_text("[input]\nmissing = [85]\nvalid = { power = [-1e3, 1e3] }")
+    given = ["fill", source, "--model", model_dir, "--out", out, "--config", config]
+    call(*given, "--missing", "temperature=77")
+    flags = pd.read_csv(out).filter(like="__flag")[:30]
+    assert np.argwhere(flags == "imputed").tolist() == [[5, 0], [6, 2], [7, 3]]
+    config.write_text('[channels.flow]\nkind = "counter"')
+    with pytest.raises(DtsError, match=r"channels\.flow\.kind is counter, but the model was"):
+        call(*given)
+
+
+def test_in_training_a_rule_needs_only_one_file_to_apply_to(table, source):
+    other, config = source.with_name("other.csv"), source.with_name("c.toml")
+    table.drop(columns="power").to_csv(other)
+    config.write_text("[input]\nvalid = { power = [-1e3, 1e3] }")
+    call("train", other, source, "--out", source.with_name("m"), "--config", config)
+    with pytest.raises(DtsError, match=r"input\.valid names 'power'"):
+        call("train", other, "--out", source.with_name("n"), "--config", config)

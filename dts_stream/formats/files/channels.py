@@ -1,5 +1,6 @@
 """A table's channels as measurements, by the rules that a stream has."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,12 +10,13 @@ import pandas as pd
 
 from dts_stream.config.stream import InputConfig
 from dts_stream.errors import DtsError
-from dts_stream.formats.files.cells import quoted
+from dts_stream.formats.files.cells import NAMELESS, is_text, quoted, spread
 from dts_stream.formats.files.numbers import NumberReader
-from dts_stream.formats.files.options import ReadOptions, numbers_in
-from dts_stream.formats.files.roles import Roles
+from dts_stream.formats.files.options import ReadOptions, listed, numbers_in
+from dts_stream.formats.files.roles import Roles, find_roles
 from dts_stream.formats.files.sentinels import refuse_sentinels
-from dts_stream.formats.files.settings import unmet, with_missing
+from dts_stream.formats.files.settings import quality_columns, unmet, with_missing
+from dts_stream.formats.files.times import calendar_columns
 from dts_stream.formats.values import ValueRules, is_bad_quality
 
 MAX_CHANNELS = 1000
@@ -34,7 +36,29 @@ class Measurements:
         return replace(self, values=self.values[wanted], channel=channel)
 
 
-def read_channels(
+def read_columns(
+    frame: pd.DataFrame,
+    time_ms: np.ndarray,
+    options: ReadOptions,
+    wanted: Sequence[str],
+    settings: InputConfig,
+) -> tuple[Roles, Measurements, list[str]]:
+    """The roles of the columns beside the time, the channels' values, and what is left out."""
+    numbers, named = NumberReader(frame, options), [*wanted, *listed(options.key), options.tag]
+    quality = quality_columns(frame, settings)
+    aside = [name for name in {*calendar_columns(frame), *quality} if name not in named]
+    numeric = [name for name in frame if name not in aside and numbers.is_numeric(name)]
+    roles = find_roles(frame.drop(columns=aside), numeric, time_ms, options, wanted)
+    unused = [name for name in frame if name not in (*roles.read, *quality)]
+    unused = [n for n in unused if not re.fullmatch(NAMELESS, n) or len(spread(frame[n]))]
+    for name in unused if not (wanted or roles.tag) else ():
+        if is_text(frame[name]) and name not in aside:
+            numbers.refuse_mixed_units(frame[name], name)
+    read = _read_channels(frame, roles, numbers, wanted, options, settings)
+    return roles, read, unused + read.other_tags
+
+
+def _read_channels(
     frame: pd.DataFrame,
     roles: Roles,
     numbers: NumberReader,

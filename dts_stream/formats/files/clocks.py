@@ -43,6 +43,7 @@ def steadier_clock(
     time_ms, zone = milliseconds(times), times.dt.tz
     if zone is None or step_ms <= HOUR_MS:
         return time_ms, zone, False
+    offset_ms = offset_ms if timezone is None else None
     wall_ms = milliseconds(times.dt.tz_localize(None)) if offset_ms is None else time_ms + offset_ms
     if _keeps_to_wall_clock(source, time_ms, wall_ms, step_ms):
         return wall_ms, zone if offset_ms is None else _zone_of(times, offset_ms), True

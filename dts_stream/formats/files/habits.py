@@ -62,7 +62,10 @@ class _Gaps:
         self._step_ms, self._readings = step_ms, (series, step)
         apart = np.where(np.diff(series) == 0, np.diff(step), 0)
         at = np.flatnonzero((apart - 1) * step_ms >= _SHORTEST_MS)
-        if len(at):
+        if (
+            len(at) > 1
+            and (np.bincount(series[:-1], apart > 1) >= np.bincount(series[:-1]) / 2).any()
+        ):
             # A channel that is read every few steps is slow, and is filled in between.
             pace = pd.Series(apart).groupby(series[:-1]).median()
             at = at[apart[at] >= 3 * pace[series[at]].to_numpy()]

@@ -1,15 +1,24 @@
 """Which column tells series apart, judged by the times and the values."""
 
+from collections.abc import Sequence
+from functools import cache, partial
+
 import numpy as np
 import pandas as pd
 
 from dts_stream.errors import DtsError
 from dts_stream.formats.files.cells import as_floats, is_text, quoted
-from dts_stream.formats.files.step import DAY_MS, intervals
+from dts_stream.formats.files.step import DAY_MS, HOUR_MS, intervals
 
 _SAMPLE_SERIES = 50
-_MOST_ROWS = 100_000  # of a larger table, so many of the earliest and of the latest are judged
+# Turns are judged on so many of the earliest rows and of the latest. A table may have hundreds of
+# columns of numbers, so those get fewer.
+_ROWS_FOR_TEXT, _ROWS_FOR_NUMBERS = 25_000, 1000
 _FEWEST_TURNS = 8
+_MOSTLY_REPEATS = 0.4  # two series on one clock repeat half of the times, less their gaps
+# See `_Turns._roughness`. A smooth curve moves twice as far in two steps, so one series has about
+# 0.5; noise has 1; and devices whose values lie apart have far more.
+_SMOOTH, _ROUGH = 0.6, 4
 
 
 def codes(frame: pd.DataFrame, names: list[str]) -> np.ndarray:
@@ -23,18 +32,23 @@ def find_key(
     frame: pd.DataFrame,
     labels: list[str],
     numeric: list[str],
+    settled: Sequence[str],
     known: np.ndarray,
     time_ms: np.ndarray,
 ) -> list[str]:
     """The column, if any, that untangles interleaved or repeated times into regular series.
 
-    `labels` are the columns of text or whole numbers, and `known` is each row's series so far.
+    `labels` are the columns of text or whole numbers, `settled` already have a role, and
+    `known` is each row's series so far.
     """
+    # A depth or a latitude may tell series apart too, but is never taken for a key unasked.
+    decimals = [name for name in numeric if name not in (*labels, *settled)]
     apart = intervals(known, time_ms)
     if not apart.any():
         return []
     repeats = np.mean(apart == 0)
-    if not labels and repeats <= 0.4:
+    few = [name for name in decimals if 1 < frame[name].iloc[:1000].nunique() <= _SAMPLE_SERIES]
+    if not (labels or few) and repeats <= _MOSTLY_REPEATS:
         return []
     steps = apart[apart > 0] / _shortest_usual(apart)
     on_grid = np.mean(np.abs(steps - steps.round()) < 0.1) > 0.95
@@ -44,16 +58,25 @@ def find_key(
 
     # Times on one grid are tangled only if they repeat: a weekday, say, splits them evenly too.
     found, doubtful = [] if on_grid and repeats < 0.01 else untangling(labels), []
-    if not found and repeats > 0.4:
+    if not found and repeats > _MOSTLY_REPEATS:
         doubtful = [name for name in labels if name not in numeric and frame[name].nunique() > 1]
-        doubtful = doubtful or untangling([name for name in numeric if name not in labels])
+        doubtful = doubtful or untangling(decimals)
     elif not found:
-        turns = _Turns(frame, numeric, known, time_ms)
-        verdicts = {name: turns.are_of_series(name) for name in labels}
+        turns = cache(partial(_Turns, frame, numeric, known, time_ms))
+        verdicts = {
+            name: turns(_ROWS_FOR_NUMBERS if name in numeric else _ROWS_FOR_TEXT).are_of_series(
+                name
+            )
+            for name in (*labels, *few)
+        }
         found = [name for name in labels if verdicts[name]]
-        doubtful = [] if found else [name for name in labels if verdicts[name] is None]
+        doubtful = [] if found else [name for name in verdicts if verdicts[name] is not False]
     if doubtful:
-        why = f"{repeats:.0%} of the rows repeat a time" if repeats > 0.4 else "the rows take turns"
+        why = (
+            f"{repeats:.0%} of the rows repeat a time"
+            if repeats > _MOSTLY_REPEATS
+            else "the rows take turns"
+        )
         raise DtsError(
             f"{why}, as if of several series; give --key for each of {quoted(doubtful)} "
             "that tells the series apart, or --key '' if there is one series"
@@ -68,11 +91,18 @@ class _Turns:
     """Rows at different times, which may be of one device or of several that report in turn."""
 
     def __init__(
-        self, frame: pd.DataFrame, numeric: list[str], known: np.ndarray, time_ms: np.ndarray
+        self,
+        frame: pd.DataFrame,
+        numeric: list[str],
+        known: np.ndarray,
+        time_ms: np.ndarray,
+        most: int,
     ) -> None:
-        order = np.lexsort((time_ms, known))
-        if len(order) > 2 * _MOST_ROWS:
-            order = np.r_[order[:_MOST_ROWS], order[-_MOST_ROWS:]]
+        rows = np.arange(len(frame))
+        if len(rows) > 2 * most:
+            rows = np.argpartition(time_ms, [most, -most])
+            rows = np.sort(np.r_[rows[:most], rows[-most:]])
+        order = rows[np.lexsort((time_ms[rows], known[rows]))]
         self._frame, self._numeric = frame.iloc[order].reset_index(drop=True), numeric
         self._known, self._time = known[order], pd.Series(time_ms[order])
         self._apart = self._time.groupby(self._known).diff()
@@ -96,13 +126,14 @@ class _Turns:
             return False
         roughness = self._roughness(name, group, turns)
         if not clocked:
-            return None if roughness > 4 else False  # devices that report at will, or a status
-        if (usual[turns] % DAY_MS == 0).mean() > 0.5:
-            return None if roughness > 10 and not is_number else False  # a weekday, or an hour
-        if is_number:
-            return None if roughness > 4 else False
-        # A smooth curve moves twice as far in two steps, so as one series its roughness is 0.5.
-        return True if roughness > 4 else None if roughness > 0.6 else False
+            return None if roughness > _ROUGH else False  # devices that report at will, or a status
+        if (usual[turns] % DAY_MS == 0).mean() > 0.5:  # such as a weekday, or an hour of the day
+            return None if roughness > 2 * _ROUGH and not is_number else False
+        if roughness > _ROUGH:
+            return None if is_number else True
+        # Minutes and sequence numbers cycle too, but within the hour or through many values.
+        counts = is_number and (label.max() > 3 or (usual[turns] % HOUR_MS == 0).mean() > 0.5)
+        return None if roughness > _SMOOTH and not counts else False
 
     def _roughness(self, name: str, group: np.ndarray, turns: pd.Series) -> float:
         """How much more a channel jumps from the row before than from its entry's own last."""

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from dts_stream.errors import DtsError
+from dts_stream.formats.files.cells import as_floats
 from dts_stream.formats.files.dataset import Dataset
 from dts_stream.formats.files.frames import named_columns
 from dts_stream.formats.files.keys import codes
@@ -50,7 +51,7 @@ def with_estimates(source: pd.DataFrame, data: Dataset, result: pd.DataFrame) ->
     for channel in data.channels:
         if channel not in names:
             raise DtsError(f"the channel {channel!r} must be a column of that name")
-        values = np.full(len(source), np.nan)
+        values = as_floats(source.iloc[:, names.index(channel)]).to_numpy(copy=True)
         values[data.source.rows] = result[channel].to_numpy()[at]
         filled.isetitem(names.index(channel), values)
     return filled

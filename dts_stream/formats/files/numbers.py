@@ -28,6 +28,7 @@ _STYLES = {
 }
 # A switch may also say `unavailable` now and then. A word that is commoner is a third state.
 _STATE_SHARE = 0.8
+_FEW_ENTRIES = 50  # a column with more distinct words than numbers, and more than these, is text
 
 
 class _Spelling(NamedTuple):
@@ -51,14 +52,16 @@ class NumberReader:
             return column.dtype.kind in "biuf" and column.notna().any()
         cells = self._spellings[name].cells
         words = [cell for cell in cells if not _marks(cell)]
-        if len(words) < len(cells):
-            # One word may stand for every gap, unless it is a name such as `7b`.
-            return len(cells) - len(words) >= len(words) + any(re.search(r"\d", w) for w in words)
-        pair = next((pair for pair in STATE_PAIRS if set(pair) <= set(words)), None)
-        if pair is None:
+        # One word may stand for any number of gaps, unless it is a name such as `7b`.
+        needed = len(words) + any(re.search(r"\d", word) for word in words)
+        if len(cells) - len(words) >= max(needed, 1):
+            return True
+        pair = next((pair for pair in STATE_PAIRS if set(pair) <= set(words)), ())
+        if not pair and (len(words) == len(cells) or len(cells) > _FEW_ENTRIES):
             return False
-        counts = column.value_counts().groupby(_tidy).sum()
-        return counts[list(pair)].sum() >= _STATE_SHARE * counts.reindex(words).sum()
+        counts = column.value_counts().groupby(_tidy).sum().reindex(cells)
+        share = counts.drop([word for word in words if word not in pair]).sum() / counts.sum()
+        return bool(share >= _STATE_SHARE if pair else share > 0.5)
 
     def read(self, cells: pd.Series, channel: str, gaps: Counter[str]) -> np.ndarray:
         """One channel's cells: a column, or some rows of it. `gaps` counts those given up."""
@@ -79,7 +82,7 @@ class NumberReader:
         given = [c for c in _distinct(cells) if _tidy(c) not in blanks and re.search(r"\d", c)]
         parts = [part for part in map(_split_unit, given) if _marks(_tidy(part[0]))]
         units = Counter(unit for _, unit in parts)
-        # Names such as `4G` or `7b` have about as many endings as numbers. One odd cell is a slip.
+        # Names such as `4G` or `7b` have about as many endings as numbers.
         varied = len({number for number, _ in parts}) > 2 * len(units)
         if len(parts) == len(given) and len(units) > 1 and varied:
             examples = {unit: f"{number} {unit}".strip() for number, unit in reversed(parts)}

@@ -53,7 +53,14 @@ def find_roles(
     if not listed(options.key):
         keys = [name for name in labels if _is_named_key(frame[name], name in numeric)]
         known = codes(frame, keys + ([tag] if tag else []))
-        keys += find_key(frame, [n for n in labels if n not in keys], numeric, known, time_ms)
+        keys += find_key(
+            frame,
+            [n for n in labels if n not in keys],
+            numeric,
+            [*channels, *keys, value or ""],
+            known,
+            time_ms,
+        )
     if value:
         return Roles(keys, tag, [value])
     if channels:
@@ -122,6 +129,8 @@ def _is_named_key(column: pd.Series, numeric: bool) -> bool:
 
 def _is_serial_number(column: pd.Series, series: np.ndarray) -> bool:
     """Long whole numbers that a series keeps, or that are too long to be held exactly."""
+    if (as_floats(column.iloc[:100]) < _SERIAL_RANGE[0]).any():
+        return False
     sample = as_floats(spread(column)).dropna()
     if sample.empty or not (sample.between(*_SERIAL_RANGE) & (sample % 1 == 0)).all():
         return False

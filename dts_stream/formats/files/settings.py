@@ -36,14 +36,18 @@ def with_settings(
     }
     unused = []
     for (option, key), path in paths.items():
-        if path and not getattr(options, option):
+        if path and getattr(options, option) in ((), None):
             if all(name in frame for name in listed(path)):
                 options = replace(options, **{option: path})  # type: ignore[arg-type]
             else:
                 unused.append(key)
-    if options.timezone is None and source.timezone != NO_SETTINGS.timezone:
-        options = replace(options, timezone=source.timezone)
     return options, unused
+
+
+def local_zone(options: ReadOptions, source: InputConfig) -> str | None:
+    """The zone that the user named. The settings' default says nothing of a file's clock."""
+    named = None if source.timezone == NO_SETTINGS.timezone else source.timezone
+    return named if options.timezone is None else options.timezone
 
 
 def with_missing(source: InputConfig, options: ReadOptions) -> InputConfig:

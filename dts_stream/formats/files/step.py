@@ -133,3 +133,21 @@ def phases(series: np.ndarray, time_ms: np.ndarray, step_ms: int) -> np.ndarray:
         rounded = snap(phase, unit)[0] * unit
         phase = np.where(np.abs(rounded - phase) <= (high - low) / 4, rounded, phase)
     return np.where(np.abs(phase) <= high - low, 0, phase)
+
+
+def choose_step(
+    source: np.ndarray,
+    time_ms: np.ndarray,
+    values: np.ndarray,
+    given: str | timedelta | None,
+    model_ms: int | None,
+) -> int:
+    """The step that was given, or else the readings' own. Either must be the model's, if any."""
+    if given is None:
+        return infer_step(source, time_ms, values, model_ms)
+    step_ms = parse_step(given)
+    if model_ms and step_ms != model_ms:
+        raise DtsError(
+            f"--step is {format_step(step_ms)}, but the model's step is {format_step(model_ms)}"
+        )
+    return step_ms

@@ -23,7 +23,14 @@ from dts_stream.formats.files.cells import (
     require,
     spread,
 )
-from dts_stream.formats.files.dates import COMPACT, is_serial, joined, parse_column, parse_formatted
+from dts_stream.formats.files.dates import (
+    COMPACT,
+    is_serial,
+    joined,
+    milliseconds,
+    parse_column,
+    parse_formatted,
+)
 from dts_stream.formats.files.options import ReadOptions, listed
 from dts_stream.formats.files.settings import NO_SETTINGS
 
@@ -36,7 +43,7 @@ _PARTS = {
     "second": "second|sec|ss",
 }
 _CLOCK_NAME = "time|hhmm(ss)?|hrmn|uhrzeit"
-_YEARS = 1700, 2250
+_YEARS, _USUAL_YEARS = (1700, 2250), (1971, 2250)
 _WILD_YEAR = r"(?:\d\d?[-/.]\d\d?[-/.])?(?:0\d|1[0-6]|2[3-9]|[3-9]\d)\d\d(?:[-/. T]\d|$)"
 # Day zero of spreadsheets and of Unix, give or take a zone: what a clock that was never set shows.
 _ZERO_DAYS = (("1899-12-29", "1900-01-02"), ("1969-12-31", "1970-01-02"))
@@ -91,22 +98,28 @@ def parse_time(
         frame = _without(frame, frame[names[0]].str.match(_WILD_YEAR, na=False))
     first, times = _assemble(frame, options, source.time_unit)
     wall = times.dt.tz_localize(None)
-    unset = times.notna() & ~wall.dt.year.between(*_YEARS)
-    for start, stop in _ZERO_DAYS:
-        # A history that does begin there, or a count of seconds from zero, goes on from there.
-        if (zero := wall.between(start, stop)).any():
-            year = pd.Timestamp(start).year
-            unset |= zero & (not wall[~zero].dt.year.between(year - 1, year + 2).any())
-    times = _without(times, unset)
-    if (wrong := ~times.dt.year.between(*_YEARS)).any():
-        raise DtsError(
-            f"{first_cell(first, wrong)} is not a time; correct it, or give --time or --time-format"
-        )
+    if wall.hasnans or not _USUAL_YEARS[0] <= wall.min().year <= wall.max().year <= _USUAL_YEARS[1]:
+        times = _without(times, _is_unset(wall))
+        if (wrong := ~times.dt.year.between(*_YEARS)).any():
+            raise DtsError(
+                f"{first_cell(first, wrong)} is not a time; "
+                "correct it, or give --time or --time-format"
+            )
     if source.time_floor != NO_SETTINGS.time_floor:
-        times = times[wall[times.index] >= pd.Timestamp(source.time_floor)]
+        times = times[milliseconds(times) >= pd.Timestamp(source.time_floor).timestamp() * 1000]
         if times.empty:
             raise DtsError(f"all of its times are before input.time_floor, {source.time_floor}")
     return times
+
+
+def _is_unset(wall: pd.Series) -> pd.Series:
+    unset = wall.notna() & ~wall.dt.year.between(*_YEARS)
+    for start, stop in _ZERO_DAYS:
+        zero, year = wall.between(start, stop), pd.Timestamp(start).year
+        # A history that does begin there goes on from there.
+        if not wall[~zero].dt.year.between(year - 1, year + 2).any():
+            unset |= zero
+    return unset
 
 
 def _without(rows: Any, unset: pd.Series) -> Any:

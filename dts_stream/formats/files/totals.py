@@ -15,6 +15,7 @@ from dts_stream.formats.files.sentinels import spelt
 from dts_stream.formats.files.step import intervals
 
 _FEWEST_TERMS = 6  # fewer readings may add up to another by chance
+_TOWERS = 3  # even a week's total is over so many times its highest day
 _SUM_TOLERANCE = 0.002  # the total was taken before its terms were rounded
 
 
@@ -89,12 +90,17 @@ def _add_up_others(source: np.ndarray, values: np.ndarray, skipped: np.ndarray) 
     else:
         ends = np.array([0, len(source) - 1])
     for column in values.T:
+        if (
+            len(ends) == 2
+            and not (column[ends] > _TOWERS * np.fmax.reduce(column[1:-1][:50], initial=0)).any()
+        ):
+            continue  # the usual case, seen with no pass over the column
         terms = np.where(skipped | np.isnan(column), 0, column)
         total, at = terms[ends], source[ends]
         rest = (np.bincount(source, terms)[at] if source.any() else terms.sum()) - total
         for row in ends[(total > 0) & (np.abs(rest - total) <= _SUM_TOLERANCE * total)]:
             others = terms[(source == source[row]) & (np.arange(len(source)) != row)]
             # Readings of both signs may add up to anything, and a total towers over its terms.
-            towers = others.min() >= 0 and terms[row] > 3 * others.max()
+            towers = others.min() >= 0 and terms[row] > _TOWERS * others.max()
             found[row] |= towers and np.count_nonzero(others) >= _FEWEST_TERMS
     return found

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import zipfile
-from datetime import datetime, timedelta
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
@@ -22,7 +21,7 @@ def sheet_text(content: bytes, sheet: str | None) -> str:
     try:
         _refuse_huge(content)
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        rows = book.get_sheet_by_name(_choose(book, sheet)).to_python()
+        rows = book.get_sheet_by_name(_choose(book, sheet), load_merged_cells=False).to_python()
     except (CalamineError, zipfile.BadZipFile) as error:
         raise DtsError(f"it cannot be read as a workbook: {error}") from None
     csv.writer(text := io.StringIO(), delimiter="\t").writerows(map(_text, row) for row in rows)
@@ -38,7 +37,11 @@ def _choose(book: CalamineWorkbook, sheet: str | None) -> str:
         return sheet
     names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
     if len(names) > 1:
-        names = [name for name in names if book.get_sheet_by_name(name).height > 1]
+        names = [
+            name
+            for name in names
+            if book.get_sheet_by_name(name, load_merged_cells=False).height > 1
+        ]
     if len(names) > 1:
         raise DtsError(f"the sheets {quoted(names)} each hold data; choose one with --sheet")
     if not names:
@@ -47,9 +50,6 @@ def _choose(book: CalamineWorkbook, sheet: str | None) -> str:
 
 
 def _text(cell: object) -> str:
-    if isinstance(cell, datetime):
-        # Times are stored as fractions of a day, and those made by formula drift by a hair.
-        return (cell + timedelta(milliseconds=5)).isoformat(" ", "milliseconds")[:-1]
     return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
 
 
