@@ -78,7 +78,7 @@ class ValueRules:
 def is_bad_quality(code: object, source: InputConfig) -> bool:
     """A value with no code is good. A code counts the same as a number and as its text."""
     good = source.good_quality
-    if code is None or code in good or code == "":
+    if code is None or code in good:
         return False
     return _spelling(code) not in map(_spelling, good)
 

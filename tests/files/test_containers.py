@@ -54,7 +54,7 @@ SAME = {
     "a.json.gz": gzip.compress(json.dumps(RECORDS).encode()),
     "a.zip": zipped(**{"out/a.csv": TEXT, "__MACOSX/out/._a.csv": b"\0"}),
     "a.parquet.zip": zipped(**{"a.parquet": FRAME.to_parquet()}),
-    "a.xlsx": workbook(data=ROWS),
+    "a.xlsx": workbook(notes=[["Made", "2025-06-01"], ["Version", 2]], data=ROWS),
     "a.xlsm": workbook(data=[["Pump house"], [], *SPLIT, ["Total", 1, 2]]),
     "a.json": json.dumps({"site": {"unit": "°C", "values": RECORDS}}, indent=1),
     "a.jsonl": json.dumps({"tags": ["x", "y"], "results": [{"data": RECORDS}]}),

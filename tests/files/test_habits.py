@@ -68,6 +68,11 @@ def test_readings_lost_by_chance_are_no_habit(step, longest):
         assert read_frame(frame[~lost], ReadOptions(timezone="UTC")).habits == []
 
 
+def test_a_dropout_every_few_hours_is_filled(read):
+    frame = table(4000)
+    assert read(csv(frame[frame.index % 24 < 16])).habits == []
+
+
 def test_habits_can_be_filled_on_request(read):
     frame = table(1440)
     assert read(csv(frame[hours(frame).between(6, 18)]), habitual="fill").habits == []

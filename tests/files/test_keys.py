@@ -39,6 +39,13 @@ def test_devices_are_split_or_the_option_is_named(read, names, offsets_s, apart)
     assert len(read(csv(frame), key="thing").grid.keys) == len(offsets_s)
 
 
+def test_devices_whose_values_never_change_are_told_apart(read):
+    assert read(csv(table(thing=["a", "b"] * 100).assign(temp=[4, 180] * 100))).grid.keys == [
+        "a",
+        "b",
+    ]
+
+
 def test_devices_of_different_paces_are_told_apart(read):
     frame = devices([0, 150], [4, 180], steps=["5min", "30min"])
     assert sorted(read(csv(frame)).grid.keys) == ["a", "b"]

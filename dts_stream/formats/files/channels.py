@@ -117,7 +117,7 @@ def _of_good_quality(
     cells: pd.Series, codes: pd.Series, source: InputConfig, gaps: Counter[str]
 ) -> pd.Series:
     distinct = codes.dropna().unique().tolist()
-    bad = codes.isin([code for code in distinct if is_bad_quality(code, source)])
+    bad = codes.isin([code for code in distinct if code != "" and is_bad_quality(code, source)])
     gaps["quality"] += int(bad.sum())
     # Integers and booleans have to be able to hold a gap.
     return (cells.convert_dtypes() if cells.dtype.kind in "biu" else cells).mask(bad)

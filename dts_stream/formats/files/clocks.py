@@ -26,7 +26,7 @@ _ZONES = (
     "Pacific/Auckland",
 )
 _CHANGES_A_YEAR = 6  # the distinct hours that those zones skip
-_CHANCE = 0.002  # a table with many one-hour holes may have one there by accident
+_CHANCE = 0.02  # a table with many one-hour holes may have one there by accident
 
 
 def steadier_clock(

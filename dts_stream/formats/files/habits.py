@@ -12,6 +12,8 @@ import pandas as pd
 from dts_stream.formats.files.grid import Grid
 from dts_stream.formats.files.step import DAY_MS, HOUR_MS
 
+# In a day and in a week. What comes back more often is a fault that cycles, not a timetable.
+_MOST_ABSENCES = {DAY_MS: 3, 7 * DAY_MS: 7}
 _SLOT_MS = 600_000  # how finely the usual hours of an absence are kept
 _SHORTEST_MS = HOUR_MS  # a briefer absence, such as a nightly restart, is a gap like any other
 _DRIFT = 0.15  # of its length: how far an absence's ends may move in a day, as dusk does
@@ -35,7 +37,7 @@ def find_habits(grid: Grid) -> list[Habit]:
     for channel, column in enumerate(grid.values.T):
         rows = ~np.isnan(column)
         gaps = whole if rows.all() else _Gaps(grid.series[rows], grid.step[rows], grid.step_ms)
-        for period_ms in (DAY_MS, 7 * DAY_MS):
+        for period_ms in _MOST_ABSENCES:
             habits += gaps.habits(channel, period_ms, ends)
     return habits
 
@@ -91,7 +93,7 @@ class _Gaps:
             for start, end in zip(first[alike[own]], stop[alike[own]], strict=True):
                 absences[self._slots(start, end, slots)] += 1
             usual = absences >= max(_USUAL * len(np.unique((steps - steps[0]) // period)), 2)
-            if usual.any():
+            if 0 < np.sum(usual & ~np.roll(usual, 1)) <= _MOST_ABSENCES[period_ms]:
                 # A gap that runs into the usual hours is left whole, since their ends do move.
                 spans = [
                     (start, end)

@@ -137,7 +137,7 @@ class _Turns:
 
     def _roughness(self, name: str, group: np.ndarray, turns: pd.Series) -> float:
         """How much more a channel jumps from the row before than from its entry's own last."""
-        ratios = [0.0]
+        ratios, fixed = [], False
         for channel in (other for other in self._numeric if other != name):
             cells = self._frame[channel]
             if is_text(cells):
@@ -146,9 +146,11 @@ class _Turns:
             across, within = (
                 values.groupby(by).diff().abs()[turns].mean() for by in (self._known, group)
             )
-            if across > 0 and within > 0:  # a column that is fixed for each entry says nothing
+            if within > 0:
                 ratios.append(across / within)
-        return max(ratios)
+            fixed |= across > 0 and within == 0
+        # A column that is fixed for each entry may be its code, so it counts only if none varies.
+        return max(ratios, default=np.inf if fixed else 0)
 
 
 def _near(apart: pd.Series, usual: pd.Series | float) -> pd.Series:

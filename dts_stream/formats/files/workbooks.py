@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import zipfile
+from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
@@ -14,6 +15,7 @@ from dts_stream.formats.files.packing import check_size
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 # A sheet is loaded as a full rectangle, at 32 bytes a cell, however few of them are used.
 _MAX_CELLS = 50_000_000
+_HEAD_ROWS = 400  # as many as may stand above the data in a CSV
 _EXTENT = re.compile(rb'<dimension ref="\w+:([A-Z]+)(\d+)"')
 
 
@@ -21,7 +23,7 @@ def sheet_text(content: bytes, sheet: str | None) -> str:
     try:
         _refuse_huge(content)
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        rows = book.get_sheet_by_name(_choose(book, sheet), load_merged_cells=False).to_python()
+        rows = _rows(book, _choose(book, sheet))
     except (CalamineError, zipfile.BadZipFile) as error:
         raise DtsError(f"it cannot be read as a workbook: {error}") from None
     csv.writer(text := io.StringIO(), delimiter="\t").writerows(map(_text, row) for row in rows)
@@ -37,16 +39,27 @@ def _choose(book: CalamineWorkbook, sheet: str | None) -> str:
         return sheet
     names = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
     if len(names) > 1:
-        names = [
-            name
-            for name in names
-            if book.get_sheet_by_name(name, load_merged_cells=False).height > 1
-        ]
+        names = [name for name in names if _holds_readings(_rows(book, name, _HEAD_ROWS))]
     if len(names) > 1:
         raise DtsError(f"the sheets {quoted(names)} each hold data; choose one with --sheet")
     if not names:
         raise DtsError("it has no data rows")
     return names[0]
+
+
+def _rows(book: CalamineWorkbook, name: str, most: int | None = None) -> list[list[Any]]:
+    return book.get_sheet_by_name(name, load_merged_cells=False).to_python(nrows=most)
+
+
+def _holds_readings(rows: list[list[Any]]) -> bool:
+    """Whether two rows or more could each have a time and a value, as a sheet of notes has not."""
+    return (
+        sum(
+            sum(bool(re.search(r"(?i)\d|^(true|false|on|off)$", str(c))) for c in row) > 1
+            for row in rows
+        )
+        > 1
+    )
 
 
 def _text(cell: object) -> str:
