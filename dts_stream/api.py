@@ -204,16 +204,13 @@ def train_on(
 
 def check_kinds(info: "ModelInfo", declared: Mapping[str, ChannelConfig]) -> None:
     """Refuse settings for a channel that differ from those that the model was trained with."""
-    columns, keys = (
-        {column.name: column for column in info.columns},
-        ChannelConfig.__struct_fields__,
-    )
+    columns = {column.name: column for column in info.columns}
     for name, channel in declared.items():
         if name not in columns:
             raise DtsError(
                 f"channels.{name} is declared, but the model has {quoted(info.channels)}"
             )
-        for key in keys:
+        for key in ChannelConfig.__struct_fields__:
             if (given := getattr(channel, key)) != (kept := getattr(columns[name], key)):
                 raise DtsError(
                     f"channels.{name}.{key} is {given}, but the model was trained with {kept}; "

@@ -68,6 +68,13 @@ def test_readings_lost_by_chance_are_no_habit(step, longest):
         assert read_frame(frame[~lost], ReadOptions(timezone="UTC")).habits == []
 
 
+def test_single_readings_lost_often_are_no_habit():
+    frame = table(3456, "1h", "2025-04-15")
+    for seed in range(40):
+        lost = np.random.default_rng(seed).integers(2, 6, 3456).cumsum()
+        assert read_frame(frame[~frame.index.isin(lost)], ReadOptions()).habits == []
+
+
 def test_a_dropout_every_few_hours_is_filled(read):
     frame = table(4000)
     assert read(csv(frame[frame.index % 24 < 16])).habits == []

@@ -16,6 +16,7 @@ from dts_stream.formats.files.step import DAY_MS, HOUR_MS
 _MOST_ABSENCES = {DAY_MS: 3, 7 * DAY_MS: 7}
 _SLOT_MS = 600_000  # how finely the usual hours of an absence are kept
 _SHORTEST_MS = HOUR_MS  # a briefer absence, such as a nightly restart, is a gap like any other
+_FEWEST_PACES = 3  # between the readings around an absence: single ones are lost too often
 _DRIFT = 0.15  # of its length: how far an absence's ends may move in a day, as dusk does
 _USUAL = 0.4  # of the days: a tariff changes at weekends, and an outage takes some days whole
 
@@ -63,14 +64,14 @@ class _Gaps:
     def __init__(self, series: np.ndarray, step: np.ndarray, step_ms: int) -> None:
         self._step_ms, self._readings = step_ms, (series, step)
         apart = np.where(np.diff(series) == 0, np.diff(step), 0)
-        at = np.flatnonzero((apart - 1) * step_ms >= _SHORTEST_MS)
+        at = np.flatnonzero((apart >= _FEWEST_PACES) & ((apart - 1) * step_ms >= _SHORTEST_MS))
         if (
             len(at) > 1
-            and (np.bincount(series[:-1], apart > 1) >= np.bincount(series[:-1]) / 2).any()
+            and (2 * np.bincount(series[:-1], apart > 1) >= np.bincount(series[:-1])).any()
         ):
             # A channel that is read every few steps is slow, and is filled in between.
             pace = pd.Series(apart).groupby(series[:-1]).median()
-            at = at[apart[at] >= 3 * pace[series[at]].to_numpy()]
+            at = at[apart[at] >= _FEWEST_PACES * pace[series[at]].to_numpy()]
         self._series, self._first, self._stop = series[at], step[at] + 1, step[at + 1]
 
     def habits(self, channel: int, period_ms: int, ends: np.ndarray) -> Iterator[Habit]:
@@ -95,14 +96,8 @@ class _Gaps:
             usual = absences >= max(_USUAL * len(np.unique((steps - steps[0]) // period)), 2)
             if 0 < np.sum(usual & ~np.roll(usual, 1)) <= _MOST_ABSENCES[period_ms]:
                 # A gap that runs into the usual hours is left whole, since their ends do move.
-                spans = [
-                    (start, end)
-                    for start, end in (
-                        *zip(first, stop, strict=True),
-                        (steps[-1] + 1, ends[series] + 1),
-                    )
-                    if usual[self._slots(start, end, slots)].any()
-                ]
+                gaps = [*zip(first, stop, strict=True), (steps[-1] + 1, ends[series] + 1)]
+                spans = [gap for gap in gaps if usual[self._slots(gap[0], gap[1], slots)].any()]
                 first, stop = np.array([*spans, (ends[series] + 1,) * 2]).T
                 yield Habit(int(series), channel, first, stop, usual)
 

@@ -63,12 +63,8 @@ def find_key(
         doubtful = doubtful or untangling(decimals)
     elif not found:
         turns = cache(partial(_Turns, frame, numeric, known, time_ms))
-        verdicts = {
-            name: turns(_ROWS_FOR_NUMBERS if name in numeric else _ROWS_FOR_TEXT).are_of_series(
-                name
-            )
-            for name in (*labels, *few)
-        }
+        most = {n: _ROWS_FOR_NUMBERS if n in numeric else _ROWS_FOR_TEXT for n in (*labels, *few)}
+        verdicts = {name: turns(rows).are_of_series(name) for name, rows in most.items()}
         found = [name for name in labels if verdicts[name]]
         doubtful = [] if found else [name for name in verdicts if verdicts[name] is not False]
     if doubtful:

@@ -53,14 +53,8 @@ def find_roles(
     if not listed(options.key):
         keys = [name for name in labels if _is_named_key(frame[name], name in numeric)]
         known = codes(frame, keys + ([tag] if tag else []))
-        keys += find_key(
-            frame,
-            [n for n in labels if n not in keys],
-            numeric,
-            [*channels, *keys, value or ""],
-            known,
-            time_ms,
-        )
+        labels, settled = [n for n in labels if n not in keys], [*channels, *keys, value or ""]
+        keys += find_key(frame, labels, numeric, settled, known, time_ms)
     if value:
         return Roles(keys, tag, [value])
     if channels:

@@ -90,10 +90,8 @@ def _add_up_others(source: np.ndarray, values: np.ndarray, skipped: np.ndarray) 
     else:
         ends = np.array([0, len(source) - 1])
     for column in values.T:
-        if (
-            len(ends) == 2
-            and not (column[ends] > _TOWERS * np.fmax.reduce(column[1:-1][:50], initial=0)).any()
-        ):
+        highest = np.fmax.reduce(column[1:-1][:50], initial=0)
+        if len(ends) == 2 and not (column[ends] > _TOWERS * highest).any():
             continue  # the usual case, seen with no pass over the column
         terms = np.where(skipped | np.isnan(column), 0, column)
         total, at = terms[ends], source[ends]
