@@ -2,13 +2,17 @@ PYTHON ?= python3
 PYTEST_ARGS ?=
 BIN := .venv/bin
 
-.PHONY: demo test broker flink
+.PHONY: demo test gpu broker flink
 
 demo: .venv/.installed  ## Train on a simulated plant and stream it through Beam, in one process
 	$(BIN)/dts-stream demo
 
 test: .venv/.installed-test  ## Run the tests; pass options as PYTEST_ARGS="-m flink"
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+gpu:  ## The GPU's tests and benchmark, in the Python at hand; see docs/speed.md for what it needs
+	$(PYTHON) -m pytest --noconftest tests/model/test_gpu.py
+	$(PYTHON) -m benchmarks.speed model scaling
 
 # The next two need Java and Maven, but none of the Python dependencies.
 broker:  ## A throwaway Kafka on 127.0.0.1:9092, until Ctrl-C

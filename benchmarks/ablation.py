@@ -1,13 +1,11 @@
-"""What each part of the model is worth: `python -m benchmarks.ablation SCOREBOARD [VARIANT...]`.
+"""What each part of the model is worth: `python -m benchmarks.ablation FILE...`.
 
-SCOREBOARD is the folder that holds `score.py`. Each variant is trained anew on each of its files,
-for the same number of steps.
+The models are those of `--budget 0`, and the files and gaps those of `benchmarks.accuracy`.
 """
 
 import argparse
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,95 +14,82 @@ import numpy as np
 import pandas as pd
 import torch
 
-from dts_stream.api import Model
-from dts_stream.model import diffusion, guided
-from dts_stream.model.denoiser import Denoiser, Prediction
-from dts_stream.model.folder import Recipe
-from dts_stream.model.training import train
-from dts_stream.windows.batch import Series
+import dts_stream
+from benchmarks.accuracy import score, summary
+from benchmarks.sensors import Trial, read
+from dts_stream import Model
+from dts_stream.model.estimate import Z90
+from dts_stream.model.network.head import Quantiles, ResidualHead
+from dts_stream.model.network.volatility import Volatility
+from dts_stream.model.sampling.guidance import PriorGuidance
+
+_PATHS, _MEDIAN_OF = 99, 9
 
 
 def no_network() -> AbstractContextManager:
-    """The denoiser passes on what it is given. Guidance still learns its volatility."""
+    """The prior's own mean and deviation, with innovations of one size throughout."""
 
-    def forward(_: Any, scene: Any, state: Any, level: Any, previous: Any) -> Prediction:
-        return Prediction(scene.forecast - scene.frame.core if previous is None else previous, None)
+    def passed_on(_: Any, cells: Any, mean: torch.Tensor, *unused: Any) -> Quantiles:
+        reach = Z90 * cells.unit.expand(2, -1)
+        return Quantiles(mean, reach, reach)
 
-    return patch.object(Denoiser, "forward", forward)
+    def level(_: Any, innovations: Any, frame: Any, identity: Any) -> torch.Tensor:
+        return torch.ones_like(frame.core)
 
-
-def sampled(count: int) -> AbstractContextManager:
-    """The median of noisy runs of the sampler, in place of its noise-free path."""
-
-    def run(model: Any, group: Any, frame: Any, wanted: torch.Tensor) -> tuple[Any, torch.Tensor]:
-        draws = []
-        for _ in range(count):
-            chain = guided.Chain(model, group, frame, torch.ones_like(wanted))
-            state = chain.guidance.noise(torch.randn_like(frame.core))
-            draws.append(diffusion.sample(chain, state, guided.PATH_LEVELS))
-        return chain, torch.stack(draws).median(0).values
-
-    return patch.object(guided.GuidedModel, "run", run)
+    stack = ExitStack()
+    stack.enter_context(patch.object(ResidualHead, "forward", passed_on))
+    stack.enter_context(patch.object(Volatility, "forward", level))
+    return stack
 
 
-VARIANTS: dict[str, tuple[Recipe, Callable[[], AbstractContextManager]]] = {
-    "default": (Recipe(), nullcontext),
-    "no-network": (Recipe(), no_network),
-    "no-guidance": (Recipe(eta=0), nullcontext),
-    "no-fourier": (Recipe(fourier=0), nullcontext),
-    "1-step": (Recipe(steps=1), nullcontext),
-    "3-steps": (Recipe(steps=3), nullcontext),
+def no_guidance() -> AbstractContextManager:
+    """The gaps stay on the line, or on the prior's forecast after the last measurement."""
+
+    def guide(self: PriorGuidance, prediction: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+        return self._run_on(self._rows(start - prediction))
+
+    return patch.object(PriorGuidance, "guide", guide)
+
+
+VARIANTS: dict[str, Callable[[], AbstractContextManager]] = {
+    "default": nullcontext,
+    "no network": no_network,
+    "no guidance": no_guidance,
 }
 
 
-class InProcess:
-    """The scoreboard's `Method`, through the DataFrame calls."""
+def samples(model: Model, trial: Trial) -> list[tuple[float, float]]:
+    """For each pattern: the samples' cover, and their median's error over the default's.
 
-    def __init__(self, history: pd.DataFrame, recipe: Recipe, steps: int) -> None:
-        step = history.index[1] - history.index[0]
-        series = Series("", (history.index[0] - pd.Timestamp(0)) // step, history.to_numpy())
-        options = {"budget_s": 3600, "max_steps": steps, "preset": recipe}
-        step_ms = step // pd.Timedelta(milliseconds=1)
-        self.model = Model(train([series], list(history), step_ms, **options))
-
-    def fill(self, gappy: pd.DataFrame) -> Any:
-        return self._estimate(self.model.fill(gappy))
-
-    def forecast(self, histories: list[pd.DataFrame]) -> Any:
-        table = pd.concat({f"s{n:03}": one for n, one in enumerate(histories)}, names=["series"])
-        return self._estimate(self.model.forecast(table, 12, key="series"))
-
-    def _estimate(self, table: pd.DataFrame) -> Any:
-        names = ([name + end for name in self.model.channels] for end in ("", "__lo", "__hi"))
-        return sys.modules["methods"].Estimate(*(table[some].to_numpy(float) for some in names))
+    The cover is that of their central 90%, exactly as they are drawn.
+    """
+    names, figures = list(trial.tested), []
+    for hidden in trial.hidden.values():
+        gappy = trial.tested.mask(hidden)
+        paths = model.paths(gappy, gappy.index[0], len(gappy), _PATHS)
+        drawn = paths[names].to_numpy().reshape(_PATHS, *gappy.shape)
+        truth, filled = trial.tested.where(hidden).to_numpy(), model.fill(gappy)[names].to_numpy()
+        scored = ~np.isnan(truth + filled)
+        lo, hi = np.quantile(drawn, [0.05, 0.95], axis=0, method="weibull")
+        errors = np.abs(np.stack([np.median(drawn[:_MEDIAN_OF], axis=0), filled]) - truth)
+        median, default = (errors / trial.history.std().to_numpy())[:, scored].sum(axis=1)
+        figures.append((((lo <= truth) & (truth <= hi))[scored].mean(), median / default))
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scoreboard", type=Path)
-    parser.add_argument("variants", nargs="*", default=list(VARIANTS))
-    parser.add_argument("--steps", type=int, default=600)
-    options = parser.parse_args()
-    sys.path.insert(0, str(options.scoreboard))
-    import cases
-    import score
-
-    for name in options.variants:
-        recipe, change = VARIANTS[name]
-        tables: dict[str, dict[str, pd.DataFrame]] = {}
-        for path in sorted(score.BENCH.glob("*.csv")):
-            data = cases.load(path, seed=0)
-            with change():
-                method = InProcess(data.train, recipe, options.steps)
-                tables.setdefault(name, {})[path.stem] = score.compare(method, data)
-            for count in (1, 9) if name == "default" else ():
-                with sampled(count):
-                    table = score.compare(method, data)
-                tables.setdefault(f"{count}-samples", {})[path.stem] = table
-        for label, by_file in tables.items():
-            table = pd.concat(by_file)
-            ahead = np.exp(np.log(table["vs_linear"].xs("forecast", level=1)).mean())
-            print(f"{label:12} {score.summarise(table)} forecast={ahead:.3f}", flush=True)
+    parser.add_argument("files", nargs="+", type=Path)
+    trials = {path.stem: Trial.of(read(path), seed=0) for path in parser.parse_args().files}
+    models = {name: dts_stream.train(trial.history, budget=0) for name, trial in trials.items()}
+    for variant, change in VARIANTS.items():
+        with change():
+            scores = {name: score(models[name], trial) for name, trial in trials.items()}
+        print(f"{variant:12} {summary(scores)}", flush=True)
+    figures = {
+        name: np.mean(samples(models[name], trial), axis=0) for name, trial in trials.items()
+    }
+    print(pd.DataFrame(figures, ["samples' cover", f"median of {_MEDIAN_OF}"]).round(3).to_string())
 
 
 if __name__ == "__main__":

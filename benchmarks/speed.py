@@ -22,7 +22,8 @@ from benchmarks.fleet import MISSING, wide_plant
 from dts_stream import plant
 from dts_stream.config.windows import WindowConfig
 from dts_stream.filling import fill_spans, forecast_spans
-from dts_stream.model.imputer import Imputer, pick_device
+from dts_stream.model.devices import pick_device
+from dts_stream.model.imputer import Imputer
 from dts_stream.model.training import train
 from dts_stream.windows.batch import Layout, Series, Spans
 
@@ -41,11 +42,14 @@ def seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 
 @cache
-def trained(channels: int, preset: str = "default") -> Imputer:
+def trained(channels: int, preset: str = "default", device: str | None = None) -> Imputer:
     """Briefly, since speed does not depend on the weights."""
     history = [Series("", plant.FIRST_STEP, wide_plant(6000, channels, seed=0))]
     names = [f"c{n}" for n in range(channels)]
-    return train(history, names, plant.STEP_MS, max_steps=100, preset=preset)
+    budget_s = 0 if preset == "default" else 60
+    return train(
+        history, names, plant.STEP_MS, budget_s=budget_s, max_steps=10, preset=preset, device=device
+    )
 
 
 def gappy(rows: int, channels: int = CHANNELS, missing: float = MISSING) -> np.ndarray:
@@ -81,17 +85,19 @@ def saits_rate(rows: int, channels: int = CHANNELS) -> float:
 def model_alone() -> dict[str, Any]:
     """Rows a second, and how near that is to the machine's rate at plain matrix products."""
     model, device = trained(CHANNELS), pick_device()
-    rows = 2 * MILLION if device.type == "cuda" else 256_000
-    ours, paper = fill_rate(model, rows), fill_rate(trained(CHANNELS, "paper"), 2048, repeats=1)
-    # A batch small enough to stay on this thread, where the counter sees it.
+    rows = MILLION if device.type == "cuda" else 256_000
+    ours, paper = fill_rate(model, rows), fill_rate(trained(CHANNELS, "paper"), 1024, repeats=1)
+    # On the CPU, and in a batch small enough to stay on this thread, where the counter sees it.
+    counted = trained(CHANNELS, device="cpu")
     with FlopCounterMode(display=False) as counter:
-        fill_spans(model, spans(model, 1024), WINDOWS.max_gap)
+        fill_spans(counted, spans(model, 512), WINDOWS.max_gap)
     square = torch.randn(2048, 2048, device=device)
     peak = 2 * 2048**3 / seconds(lambda: float((square @ square)[0, 0]), 9)
     figures = {"device": str(device), "rows_per_s": ours, "paper": paper, "vs_paper": ours / paper}
-    figures["flop_per_row"], figures["peak_gflops"] = counter.get_total_flops() / 1024, peak / 1e9
+    figures["flop_per_row"], figures["peak_gflops"] = counter.get_total_flops() / 512, peak / 1e9
+    figures["half_missing_rows_per_s"] = fill_rate(model, rows // 4, missing=0.5)
     if importlib.util.find_spec("pypots"):
-        figures["saits"] = saits_rate(rows)
+        figures["saits"] = saits_rate(rows // 2)
     return figures
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from dts_stream.config import Config, load_config
 from dts_stream.config.channels import ChannelConfig
+from dts_stream.config.model import BUDGET_S
 from dts_stream.config.windows import WindowConfig
 from dts_stream.errors import DtsError
 from dts_stream.formats.files import results
@@ -25,9 +26,9 @@ from dts_stream.formats.files.matching import with_estimates, with_other_columns
 from dts_stream.formats.files.options import ReadOptions
 from dts_stream.formats.files.step import format_step
 from dts_stream.formats.files.writing import check_target, write_table
+from dts_stream.model.folder import BASE, ModelInfo
 
 if TYPE_CHECKING:
-    from dts_stream.model.folder import ModelInfo
     from dts_stream.model.imputer import Imputer
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ _INFERRED = ReadOptions()
 
 @dataclass(frozen=True)
 class Model:
-    """A trained model. Its methods take the options of the file commands as keywords: `time`,
+    """A model. Its methods take the options of the file commands as keywords: `time`,
     `key`, `step`, `timezone`, `missing` and so on; `max_gap`, `window` and `lookahead`; and
     `config`, a stream's settings or the path of their file.
     """
@@ -49,8 +50,11 @@ class Model:
     imputer: "Imputer"
 
     @classmethod
-    def load(cls, path: str | Path, device: str | None = None) -> "Model":
-        """Load a model folder: on CUDA if there is one, unless `device` says otherwise."""
+    def load(cls, path: str | Path = BASE, device: str | None = None) -> "Model":
+        """Load a model folder, or the pretrained model, which serves any channels at any step.
+
+        It goes on CUDA if there is one, unless `device` says otherwise.
+        """
         from dts_stream.model.imputer import Imputer
 
         return cls(Imputer.load(str(path), device=device))
@@ -63,11 +67,14 @@ class Model:
         return self.imputer.info.channels
 
     @property
-    def step(self) -> pd.Timedelta:
-        return pd.Timedelta(milliseconds=self.imputer.info.step_ms)
+    def step(self) -> pd.Timedelta | None:
+        """None for a pretrained model, which has no channels either."""
+        return pd.Timedelta(milliseconds=self.imputer.info.step_ms) if self.channels else None
 
     def __repr__(self) -> str:
         info = self.imputer.info
+        if not info.channels:
+            return f"<Model {info.id}: pretrained, for any channels and step>"
         return f"<Model {info.id}: {quoted(info.channels)}, every {format_step(info.step_ms)}>"
 
     def fill(
@@ -78,22 +85,22 @@ class Model:
         `parts` adds `c__trend`, `c__season` and `c__residual`. `keep_columns` adds the columns that
         are not filled, which are empty at the steps that had no row.
         """
-        source, data, windows = self._read(frame, options)
-        result = _whole(results.fill_tables(self.imputer, data, windows, parts))
+        imputer, source, data, windows = self._read(frame, options)
+        result = _whole(results.fill_tables(imputer, data, windows, parts))
         if keep_columns:
             result = with_other_columns(source, data, result)
         return _like(frame, source, data, result)
 
     def fill_cells(self, frame: Frame, **options: Any) -> Frame:
         """A copy with the same rows and columns, and estimates in the channels' empty cells."""
-        source, data, windows = self._read(frame, options)
-        result = _whole(results.fill_tables(self.imputer, data, windows))
+        imputer, source, data, windows = self._read(frame, options)
+        result = _whole(results.fill_tables(imputer, data, windows))
         return from_pandas(with_estimates(source, data, result), frame)
 
     def forecast(self, frame: Frame, horizon: int, **options: Any) -> Frame:
         """The `horizon` steps after each series' last row, with `c`, `c__lo` and `c__hi`."""
-        source, data, windows = self._read(frame, options)
-        ahead = results.forecast_tables(self.imputer, data, horizon, windows)
+        imputer, source, data, windows = self._read(frame, options)
+        ahead = results.forecast_tables(imputer, data, horizon, windows)
         return _like(frame, source, data, _whole(ahead))
 
     def paths(self, frame: Frame, start: Any, steps: int, count: int = 20, **options: Any) -> Frame:
@@ -102,8 +109,8 @@ class Model:
         A draw keeps each measurement and runs plausibly through the gaps, so a sum or a peak
         over each one shows how uncertain that sum or peak is.
         """
-        source, data, windows = self._read(frame, options)
-        drawn = results.path_tables(self.imputer, data, data.steps(start), steps, count, windows)
+        imputer, source, data, windows = self._read(frame, options)
+        drawn = results.path_tables(imputer, data, data.steps(start), steps, count, windows)
         return _like(frame, source, data, _whole(drawn))
 
     def generate(self, count: int, seed: int = 0) -> pd.DataFrame:
@@ -126,23 +133,23 @@ class Model:
         """What `dts-stream fill` does: the output is written in chunks and never held whole."""
         check_target(Path(out), Path(source))
         settings = _settings(config)
-        check_kinds(self.imputer.info, settings.channels)
-        data = read_file(source, reading, self.imputer.info, settings.input)
+        data = read_file(source, reading, schema(self.imputer.info, settings), settings.input)
+        imputer = serving(self.imputer, data, settings)
         log.info("%s: %s", source, data.summary)
-        write_table(Path(out), results.fill_tables(self.imputer, data, windows or settings.windows))
+        write_table(Path(out), results.fill_tables(imputer, data, windows or settings.windows))
 
     def _read(
         self, frame: Frame, options: dict[str, Any]
-    ) -> tuple[pd.DataFrame, Dataset, WindowConfig]:
+    ) -> tuple["Imputer", pd.DataFrame, Dataset, WindowConfig]:
         source, config = to_pandas(frame), _settings(options.pop("config", None))
         given = {
             key: value for key in WINDOW_KEYWORDS if (value := options.pop(key, None)) is not None
         }
         windows = load_config(windows=msgspec.structs.asdict(config.windows) | given).windows
-        check_kinds(self.imputer.info, config.channels)
-        data = read_frame(source, ReadOptions(**options), self.imputer.info, settings=config.input)
+        info = schema(self.imputer.info, config)
+        data = read_frame(source, ReadOptions(**options), info, settings=config.input)
         _tell(data)
-        return source, data, windows
+        return serving(self.imputer, data, config), source, data, windows
 
 
 load = Model.load
@@ -151,14 +158,19 @@ load = Model.load
 def train(
     history: Frame | Sequence[Frame],
     *,
-    budget: float = 60.0,
+    budget: float = BUDGET_S,
     kinds: Mapping[str, str | Mapping[str, Any]] | None = None,
     preset: str = "default",
     seed: int = 0,
+    base: str | Path = BASE,
+    device: str | None = None,
     config: Settings = None,
     **options: Any,
 ) -> Model:
     """Learn from one DataFrame or several, gaps and all, in at most `budget` seconds.
+
+    With a budget of 0 the pretrained network, or that in the folder `base`, stays as it is, and
+    only the closed-form fit is made.
 
     `kinds` declares channels: `{"wind": "angle", "rain": {"min": 0}}`.
     """
@@ -171,7 +183,13 @@ def train(
         _tell(datasets[-1])
     declared = {n: {"kind": k} if isinstance(k, str) else k for n, k in (kinds or {}).items()}
     channels = settings.channels | load_config(channels=declared).channels
-    return Model(train_on(datasets, channels, budget_s=budget, preset=preset, seed=seed))
+    given = {
+        "preset": preset,
+        "seed": seed,
+        "base": base,
+        "device": device or settings.model.device,
+    }
+    return Model(train_on(datasets, channels, budget_s=budget, **given))
 
 
 def train_on(
@@ -184,8 +202,7 @@ def train_on(
     if len(steps) != 1:
         raise DtsError(f"the history needs one step, but has {quoted(steps)}; choose with --step")
     channels = list(dict.fromkeys(name for data in history for name in data.channels))
-    if unknown := [name for name in kinds if name not in channels]:
-        raise DtsError(f"{quoted(unknown)} is declared, but the channels are {quoted(channels)}")
+    _check_declared(kinds, channels)
     for name, fault in history[0].unmet.items():
         if all(name in data.unmet for data in history):
             raise DtsError(fault)
@@ -202,10 +219,23 @@ def train_on(
     return training.train(stretches, channels, history[0].grid.step_ms, kinds=kinds, **settings)
 
 
-def check_kinds(info: "ModelInfo", declared: Mapping[str, ChannelConfig]) -> None:
-    """Refuse settings for a channel that differ from those that the model was trained with."""
+def serving(imputer: "Imputer", data: Dataset, config: Config) -> "Imputer":
+    """The model for this data: a trained one as it is, and a pretrained one given its channels."""
+    if imputer.info.channels:
+        return imputer
+    _check_declared(config.channels, data.channels)
+    return imputer.bound(data.channels, data.grid.step_ms, {**data.kinds, **config.channels})
+
+
+def schema(info: ModelInfo, config: Config) -> ModelInfo | None:
+    """What data must be read as, or None for a pretrained model.
+
+    Settings for a channel that differ from those that the model was trained with are refused.
+    """
     columns = {column.name: column for column in info.columns}
-    for name, channel in declared.items():
+    if not columns:
+        return None
+    for name, channel in config.channels.items():
         if name not in columns:
             raise DtsError(
                 f"channels.{name} is declared, but the model has {quoted(info.channels)}"
@@ -216,6 +246,12 @@ def check_kinds(info: "ModelInfo", declared: Mapping[str, ChannelConfig]) -> Non
                     f"channels.{name}.{key} is {given}, but the model was trained with {kept}; "
                     "train again with this config, or remove the setting"
                 )
+    return info
+
+
+def _check_declared(kinds: Mapping[str, ChannelConfig], channels: Sequence[str]) -> None:
+    if unknown := [name for name in kinds if name not in channels]:
+        raise DtsError(f"{quoted(unknown)} is declared, but the channels are {quoted([*channels])}")
 
 
 def _settings(config: Settings) -> Config:

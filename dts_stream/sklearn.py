@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dts_stream import api
+from dts_stream.config.model import BUDGET_S
 from dts_stream.formats.files.frames import flatten
 from dts_stream.formats.files.interchange import from_pandas, is_table, to_pandas
 from dts_stream.formats.files.times import has_time
@@ -29,7 +30,7 @@ class GapFiller(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self,
         model: str | Path | None = None,
         *,
-        budget: float = 60.0,
+        budget: float = BUDGET_S,
         kinds: Mapping[str, str | Mapping[str, Any]] | None = None,
         seed: int = 0,
         options: Mapping[str, Any] | None = None,
@@ -56,7 +57,9 @@ class GapFiller(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self, "model_")
         validate_data(self, X, skip_check_array=True, reset=False)
         frame = self._frame(X)
-        filled = self.model_.fill_cells(self._timed(frame, self.model_.step), **self.options or {})
+        filled = self.model_.fill_cells(
+            self._timed(frame, self.model_.step or _NOMINAL_STEP), **self.options or {}
+        )
         return from_pandas(filled.set_axis(frame.index), X) if is_table(X) else filled.to_numpy()
 
     def __sklearn_tags__(self) -> Any:
@@ -69,7 +72,7 @@ class GapFiller(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             return to_pandas(X)
         values = validate_data(self, X, reset=False, dtype=np.float64, ensure_all_finite=False)
         # A loaded model names the columns. Before training, they get scikit-learn's names.
-        known = self.model is not None
+        known = self.model is not None and self.model_.channels
         names = self.model_.channels if known else self.get_feature_names_out()
         return pd.DataFrame(values, columns=list(names))
 

@@ -15,14 +15,14 @@ pytest_plugins = ["tests.services"]
 
 @pytest.fixture(scope="session")
 def model_dir(tmp_path_factory):
-    """A real model of the simulated plant, trained briefly. DTS_TEST_MODEL names a ready one."""
+    """A real model of the simulated plant, fine-tuned briefly. DTS_TEST_MODEL names a ready one."""
     if ready := os.environ.get("DTS_TEST_MODEL"):
         return Path(ready)
     from dts_stream.model.training import train
 
     history = [Series("pump", plant.FIRST_STEP, plant.simulate(4000))]
     folder = tmp_path_factory.mktemp("model") / "plant"
-    train(history, plant.CHANNELS, plant.STEP_MS, max_steps=200).save(folder)
+    train(history, plant.CHANNELS, plant.STEP_MS, max_steps=40, budget_s=600).save(folder)
     return folder
 
 

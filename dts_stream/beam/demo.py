@@ -74,7 +74,11 @@ def stream(model: "Imputer", data: Dataset, later: np.ndarray) -> Outcome:
         for series, step, values in zip(gappy.series, gappy.step, gappy.values, strict=True)
         if not np.isnan(values).all()
     ]
-    config = load_config(input=_INPUT | _INPUT_DATES, metrics={"port": 0})
+    config = load_config(
+        model={"device": model.device.partition(":")[0]},
+        input=_INPUT | _INPUT_DATES,
+        metrics={"port": 0},
+    )
     with tempfile.TemporaryDirectory() as scratch:
         model.save(folder := Path(scratch, "model"))
         with Launch("direct", endless=False).pipeline() as pipeline:

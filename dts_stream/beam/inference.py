@@ -34,7 +34,7 @@ class Handler(ModelHandler[Work, Output, Any]):
         from dts_stream.model.imputer import Imputer
 
         serve_metrics(self._config)
-        model = Imputer.load(self._model, read_bytes)
+        model = Imputer.load(self._model, read_bytes, self._config.model.device)
         metrics.model(model.info.id, model.device, model.info.channels)
         _freeze_heap()
         return model

@@ -54,7 +54,9 @@ def command(
             check_target(path, file, suffixes=suffixes)
     data = options.read_for(file, reading, config, model)
     earlier = replace(data, grid=data.grid.rows(~later_rows(data.grid)))
-    imputer = options.load(model) if model else options.fit([earlier], config, budget, seed)
+    imputer = (
+        options.load(model, data, config) if model else options.fit([earlier], config, budget, seed)
+    )
     with options.progress("testing") as progress:
         trial = run_trial(imputer, data.grid, config.windows, seed, progress)
     scores = Scores.of(trial, imputer.info.columns)

@@ -41,7 +41,9 @@ def command(
 
     check_target(out, file)
     data = options.read_for(file, reading, config, model)
-    imputer = options.load(model) if model else options.fit([data], config, budget, seed)
+    imputer = (
+        options.load(model, data, config) if model else options.fit([data], config, budget, seed)
+    )
     with options.progress("filling") as report:
         write_table(out, fill_tables(imputer, data, config.windows, parts, report))
     click.echo(f"wrote {out}", err=True)

@@ -35,7 +35,11 @@ def command(file: Path, model: Path, out: Path, config: Config, reading: ReadOpt
         write_table(
             out,
             forecast_tables(
-                options.load(model), data, config.windows.horizon, config.windows, report
+                options.load(model, data, config),
+                data,
+                config.windows.horizon,
+                config.windows,
+                report,
             ),
         )
     click.echo(f"wrote {out}", err=True)

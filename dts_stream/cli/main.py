@@ -10,7 +10,17 @@ import click
 
 from dts_stream.errors import DtsError
 
-COMMANDS = ("demo", "evaluate", "train", "fill", "forecast", "generate", "run", "replay")
+COMMANDS = (
+    "demo",
+    "evaluate",
+    "train",
+    "fill",
+    "forecast",
+    "generate",
+    "run",
+    "replay",
+    "pretrain",
+)
 
 
 class _Commands(click.Group):

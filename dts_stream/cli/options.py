@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from dts_stream.config import Config, load_config
+from dts_stream.config.model import BUDGET_S, Device
 from dts_stream.config.windows import WindowConfig
 from dts_stream.formats.files.options import ReadOptions
 
@@ -70,12 +71,18 @@ _READING: Options = [
         help="For steps that are absent at the same hours each day or week.  [default: missing]",
     ),
 ]
+device_option = click.option(
+    "--device",
+    type=click.Choice(get_args(Device)),
+    help="Where the model runs. `cuda` fails if none is usable.  [default: auto]",
+)
 _SETTINGS: Options = [
+    device_option,
     click.option(
         "--config",
         "config_path",
         type=FILE,
-        help="The TOML file that `run` takes; its [windows], [channels] and [input] apply.",
+        help="The TOML file of `run`; its [windows], [channels], [input] and [model] apply.",
     ),
     click.option(
         "--max-gap",
@@ -98,16 +105,16 @@ window_options: Options = [
 def budget_option(default: float) -> Callable[[Any], Any]:
     return click.option(
         "--budget",
-        type=click.FloatRange(0, min_open=True),
+        type=click.FloatRange(0),
         default=default,
         show_default=True,
         metavar="SECONDS",
-        help="The most time to spend on training.",
+        help="The most time to spend on fine-tuning. With 0, only the closed-form fit is made.",
     )
 
 
 training_options: Options = [
-    budget_option(60.0),
+    budget_option(BUDGET_S),
     click.option(
         "--kind",
         metavar="CHANNEL=KIND[:MIN:MAX]",
@@ -145,8 +152,14 @@ def config_options(*groups: Options) -> Callable[[Command], Command]:
                 raise click.UsageError("--kind applies to training; a model keeps its own kinds")
             kafka = {"bootstrap_servers": given.pop("bootstrap_servers", None)}
             topic = {"topic": given.pop("input_topic", None)}
+            model = {"device": given.pop("device")}
             config = load_config(
-                config_path, windows=windows, channels=channels, kafka=kafka, input=topic
+                config_path,
+                windows=windows,
+                channels=channels,
+                kafka=kafka,
+                input=topic,
+                model=model,
             )
             command(config=config, **given)
 
@@ -166,18 +179,18 @@ def read(path: Path, reading: ReadOptions, **more: Any) -> "Dataset":
 
 def read_for(path: Path, reading: ReadOptions, config: Config, model: Path | None) -> "Dataset":
     """Read the file as the model needs it, before torch takes its time and memory to load."""
-    from dts_stream.api import check_kinds
+    from dts_stream.api import schema
     from dts_stream.model.folder import read_info
 
-    if info := read_info(str(model)) if model else None:
-        check_kinds(info, config.channels)
+    info = schema(read_info(model), config) if model else None
     return read(path, reading, info=info, settings=config.input)
 
 
-def load(model: Path) -> "Imputer":
+def load(model: Path, data: "Dataset", config: Config) -> "Imputer":
+    from dts_stream.api import serving
     from dts_stream.model.imputer import Imputer
 
-    return Imputer.load(str(model))
+    return serving(Imputer.load(model, device=config.model.device), data, config)
 
 
 def fit(
@@ -186,9 +199,8 @@ def fit(
     from dts_stream.api import train_on
 
     with progress("training") as report:
-        return train_on(
-            history, config.channels, budget_s=budget, seed=seed, progress=report, **more
-        )
+        more |= {"seed": seed, "device": config.model.device, "progress": report}
+        return train_on(history, config.channels, budget_s=budget, **more)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from dts_stream.cli.options import FILE
+from dts_stream.cli.options import FILE, device_option
 from dts_stream.config import Config, load_config
 
 KAFKA_LOG_S = 10.0
@@ -38,6 +38,7 @@ KAFKA_LOG_S = 10.0
     metavar="STEPS",
     help="How far behind its series a reading may be.  [default: 48]",
 )
+@device_option
 @click.option("--config", "config_path", type=FILE, help="Settings in TOML. Options override them.")
 @click.option("--runner", metavar="NAME", help="Run the Beam pipeline, on flink or dataflow, say.")
 @click.option("--until-end", is_flag=True, help="Read to the present end offsets, flush and exit.")
@@ -61,6 +62,7 @@ def command(
         input={"topic": given["input_topic"]},
         output={"topic": given["output_topic"], "dead_letter_topic": given["dead_letter_topic"]},
         windows={key: given[key] for key in ("window", "lookahead", "horizon", "lateness")},
+        model={"device": given["device"]},
         metrics={"port": given["metrics_port"]},
     )
     if not config.kafka.bootstrap_servers:

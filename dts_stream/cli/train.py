@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     help="`paper` is the authors' unconditional model, for `generate`.",
 )
 @click.option(
+    "--base", type=options.PATH, help="Start from this model's network, not the pretrained one."
+)
+@click.option(
     "--bootstrap-servers",
     metavar="HOST:PORT",
     help="With no FILES: learn from the newest messages of a topic.",
@@ -35,6 +38,7 @@ def command(
     files: tuple[Path, ...],
     out: Path,
     preset: str,
+    base: Path | None,
     budget: float,
     seed: int,
     config: Config,
@@ -47,14 +51,14 @@ def command(
     \b
     dts-stream train 2025.csv 2026.csv --out model
     """
-    from dts_stream.model.folder import check_target
+    from dts_stream.model.folder import BASE, check_target
 
     if not files and not config.kafka.bootstrap_servers:
         raise click.UsageError("give one or more files, or --bootstrap-servers")
     check_target(out)
     history = [options.read(file, reading, settings=config.input, alone=False) for file in files]
     history = history or [_read_topic(config, reading)]
-    imputer = options.fit(history, config, budget, seed, preset=preset)
+    imputer = options.fit(history, config, budget, seed, preset=preset, base=base or BASE)
     imputer.save(out)
     click.echo(f"wrote model {imputer.info.id} to {out}", err=True)
 

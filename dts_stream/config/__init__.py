@@ -9,6 +9,7 @@ from dts_stream.config.base import Section
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.config.faults import find_fault
 from dts_stream.config.metrics import MetricsConfig
+from dts_stream.config.model import ModelConfig
 from dts_stream.config.stream import InputConfig, KafkaConfig, LimitsConfig, OutputConfig
 from dts_stream.config.windows import WindowConfig
 from dts_stream.errors import DtsError
@@ -17,6 +18,7 @@ from dts_stream.errors import DtsError
 class Config(Section, frozen=True):
     windows: WindowConfig = WindowConfig()
     channels: dict[str, ChannelConfig] = msgspec.field(default_factory=dict)
+    model: ModelConfig = ModelConfig()
     input: InputConfig = msgspec.field(default_factory=InputConfig)
     output: OutputConfig = msgspec.field(default_factory=OutputConfig)
     kafka: KafkaConfig = msgspec.field(default_factory=KafkaConfig)

@@ -1,1 +1,14 @@
-"""Diffusion-TS: network, prior, guidance, sampler and training. Knows no Beam or Kafka."""
+"""Diffusion-TS, as docs/method.md describes it. Each line builds on those above.
+
+    span, frame, kinds   the steps that a pass sees, and their units
+    prior/               what is fitted in closed form
+    sampling/            the noise schedule, the sampler and reconstruction guidance
+    network/             the denoiser
+    chain, guided, paper the two presets, on tensors
+    imputer              the interface outward, on arrays; `folder` is its form on disk
+    training/            fitting to a user's history
+    pretraining/         making the weights in `base/`
+
+The rest of the package uses `Imputer`, `training.train`, and the torch-free `folder`, `estimate`
+and `kinds`.
+"""

@@ -1,6 +1,6 @@
 """What a model call returns, and the estimate that stands in when it fails. Needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,11 +34,18 @@ class Estimate:
         return self.bands[2]
 
     @classmethod
-    def blank(cls, shape: tuple[int, ...], parts: bool = False, horizon: int = 0) -> "Estimate":
+    def empty(cls, shape: tuple[int, ...], parts: bool = False) -> "Estimate":
+        """Its bands are not set."""
         strength, residual = np.zeros((2, shape[0]))
         split = np.full((*shape, len(PART_NAMES)), np.nan) if parts else None
+        return cls(np.empty((3, *shape)), strength, residual, split)
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...], parts: bool = False, horizon: int = 0) -> "Estimate":
+        estimate = cls.empty(shape, parts)
+        estimate.bands.fill(np.nan)
         ahead = cls.blank((shape[0], horizon, shape[2])) if horizon else None
-        return cls(np.full((3, *shape), np.nan), strength, residual, split, ahead)
+        return replace(estimate, ahead=ahead)
 
     def put(self, rows: np.ndarray | slice, other: "Estimate") -> None:
         """Overwrite these rows of the batch."""

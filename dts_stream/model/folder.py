@@ -3,17 +3,20 @@
 import hashlib
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
 import msgspec
+from msgspec.structs import asdict
 
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.errors import DtsError
 
-FORMAT = 1
+FORMAT = 2
 INFO, WEIGHTS = "model.json", "weights.safetensors"
+BASE = str(Path(__file__).with_name("base"))  # the pretrained model
 Reader = Callable[[str], bytes]
 
 
@@ -22,11 +25,13 @@ class Shape(msgspec.Struct, frozen=True):
 
     length: int = 72
     patch: int = 12
-    width: int = 32
+    width: int = 48
     heads: int = 1
     expand: int = 2
     encoder_blocks: int = 1
     decoder_blocks: int = 1
+    activation: Literal["relu2", "silu"] = "relu2"  # on a CPU, SiLU costs as much as its layer
+    hidden: int = 96  # the width of the residual head
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -34,14 +39,13 @@ class Recipe(msgspec.Struct, frozen=True):
 
     preset: Literal["default", "paper"] = "default"
     shape: Shape = Shape()
-    steps: int = 2
+    steps: int = 6
     eta: float = 1.0
     gamma: float = 0.0
     fourier: float = 1.0
 
 
-PAPER = Recipe("paper", Shape(48, 1, 64, 4, 4, 3, 2), steps=200, eta=0.05, gamma=0.01)
-PRESETS = {"default": Recipe(), "paper": PAPER}
+PAPER = Recipe("paper", Shape(48, 1, 64, 4, 4, 3, 2, "silu"), steps=200, eta=0.05, gamma=0.01)
 
 
 class Channel(ChannelConfig, frozen=True, kw_only=True):
@@ -50,7 +54,7 @@ class Channel(ChannelConfig, frozen=True, kw_only=True):
     name: str
     centre: float
     scale: float
-    rests_at_zero: bool = False
+    rests_at_zero: bool | None = False  # None with no history: then each span shows it
     states: tuple[float, ...] = ()
 
 
@@ -69,10 +73,38 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     def channels(self) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns)
 
+    def blank(
+        self, channels: Sequence[str], step_ms: int, kinds: Mapping[str, ChannelConfig], widest: int
+    ) -> "ModelInfo":
+        """This network's, for channels of which nothing is known. Neighbours share a group."""
+        columns = tuple(
+            Channel(
+                **asdict(kinds.get(name, ChannelConfig())),
+                name=name,
+                centre=0.0,
+                scale=1.0,
+                rests_at_zero=None,
+            )
+            for name in channels
+        )
+        count = -(-len(columns) // widest)
+        edges = (len(columns) * number // count for number in range(count + 1))
+        groups = tuple(tuple(range(*ends)) for ends in pairwise(edges))
+        return ModelInfo(
+            step_ms=step_ms,
+            context=self.context,
+            columns=columns,
+            groups=groups,
+            recipe=self.recipe,
+        )
+
     def signed(self, weights: bytes) -> "ModelInfo":
         """With `id` set to a digest of everything that decides the model's results."""
-        described = msgspec.json.encode(msgspec.structs.replace(self, id=""))
-        return msgspec.structs.replace(self, id=hashlib.sha256(described + weights).hexdigest()[:8])
+        fields = msgspec.to_builtins(self) | {"id": ""}
+        if self.format == 1:
+            del fields["recipe"]["shape"]["activation"], fields["recipe"]["shape"]["hidden"]
+        digest = hashlib.sha256(msgspec.json.encode(fields) + weights).hexdigest()
+        return msgspec.structs.replace(self, id=digest[:8])
 
 
 class _Versioned(msgspec.Struct):
@@ -94,7 +126,7 @@ def read_info(path: str | Path, read: Reader | None = None) -> ModelInfo:
     raw = read_file(path, INFO, read)
     try:
         version = msgspec.json.decode(raw, type=_Versioned).format
-        if version == FORMAT:
+        if 1 <= version <= FORMAT:
             return msgspec.json.decode(raw, type=ModelInfo)
     except msgspec.DecodeError as error:
         raise DtsError(f"{INFO} in {path} is damaged ({error}); restore it or retrain") from None

@@ -2,38 +2,66 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
 
+from dts_stream.config.channels import ChannelConfig
 from dts_stream.errors import DtsError
-from dts_stream.model import folder, kinds
-from dts_stream.model.diffusion import white
-from dts_stream.model.estimate import Z90, Estimate
-from dts_stream.model.folder import ModelInfo, Reader
-from dts_stream.model.guided import GuidedModel, Noise
+from dts_stream.model import folder, kinds, migration
+from dts_stream.model.chain import Noise
+from dts_stream.model.cuda_graphs import CudaGraphs, capacity_of
+from dts_stream.model.devices import (
+    chunk_size,
+    cores,
+    in_chunks,
+    keep_freed_memory,
+    pick_device,
+    seeded,
+    to_device,
+    to_host,
+)
+from dts_stream.model.estimate import Estimate
+from dts_stream.model.folder import BASE, ModelInfo, Reader
+from dts_stream.model.group import MOST_CHANNELS
+from dts_stream.model.guided import GuidedModel
+from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.paper import PaperModel
-from dts_stream.model.threads import chunk_size, cores, in_chunks, keep_freed_memory
+from dts_stream.model.sampling.diffusion import white
 
 _GENERATED_A_SEED = 128
 _RESIDENT = 4
-_MIN_PATHS = 16
 _loaded: dict[tuple[str, str, str], "Imputer"] = {}
 _loading = threading.Lock()
 
 
-def pick_device(name: str | None = None) -> torch.device:
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+def _assemble(
+    info: ModelInfo, weights: migration.Weights
+) -> tuple[ModelInfo, GuidedModel | PaperModel]:
+    released = info.format < folder.FORMAT
+    if released:
+        info = migration.migrate_info(info, folder.read_info(BASE))
+    with seeded(0):
+        model = PaperModel(info) if info.recipe.preset == "paper" else GuidedModel(info)
+    if released:
+        base = safetensors.torch.load(folder.read_file(BASE, folder.WEIGHTS))
+        weights = migration.migrate_weights(info, weights, model.state_dict(), base)
+    model.load_state_dict(weights)
+    return info, model
 
 
-def build(info: ModelInfo, seed: int = 0) -> GuidedModel | PaperModel:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return PaperModel(info) if info.recipe.preset == "paper" else GuidedModel(info)
+@lru_cache(_RESIDENT)
+def _bind(denoiser: Denoiser, info: ModelInfo) -> "Imputer":
+    device = next(denoiser.parameters()).device
+    with cores(device):
+        model = GuidedModel(info, denoiser).to(device)
+        model.prepare()
+    return Imputer(info, model)
 
 
 class Imputer:
@@ -42,27 +70,42 @@ class Imputer:
         keep_freed_memory()
         self.device = str(next(model.parameters()).device)
         self.info = info if info.id else info.signed(self._weights())
+        on_cuda = self.device.startswith("cuda")
+        self.graphs = CudaGraphs(model) if on_cuda and isinstance(model, GuidedModel) else None
 
     @classmethod
     def load(
-        cls, path: str | Path, read: Reader | None = None, device: str | None = None
+        cls, path: str | Path = BASE, read: Reader | None = None, device: str | None = None
     ) -> "Imputer":
         """The process keeps one copy of each model."""
         info, target = folder.read_info(path, read), pick_device(device)
         key = str(path), info.id, str(target)
         with _loading:
             if key not in _loaded:
-                weights = folder.read_file(path, folder.WEIGHTS, read)
-                if info.signed(weights).id != info.id:
+                raw = folder.read_file(path, folder.WEIGHTS, read)
+                if info.signed(raw).id != info.id:
                     raise DtsError(f"the model in {path} is damaged or edited; restore or retrain")
                 with cores(target):
-                    model = build(info)
-                    model.load_state_dict(safetensors.torch.load(weights))
-                    model.prepare()
+                    info, model = _assemble(info, safetensors.torch.load(raw))
+                    model.to(target).prepare()
                 if len(_loaded) >= _RESIDENT:
                     del _loaded[next(iter(_loaded))]
-                _loaded[key] = cls(info, model.to(target))
+                _loaded[key] = cls(info, model)
+                _loaded[key]._warm_up()
             return _loaded[key]
+
+    def bound(
+        self,
+        channels: Sequence[str],
+        step_ms: int,
+        kinds: Mapping[str, ChannelConfig] | None = None,
+    ) -> "Imputer":
+        """This network, for channels of which it knows nothing but what each span shows."""
+        if not isinstance(self.model, GuidedModel):
+            raise DtsError("a model of the paper preset serves only the channels it was trained on")
+        return _bind(
+            self.model.denoiser, self.info.blank(channels, step_ms, kinds or {}, MOST_CHANNELS)
+        )
 
     def save(self, path: str | Path) -> None:
         folder.write_folder(path, self.info, self._weights())
@@ -110,20 +153,13 @@ class Imputer:
         return self._finish_forecast(tiles, history, horizon)
 
     def paths(self, values: np.ndarray, start: np.ndarray, own: slice, count: int) -> np.ndarray:
-        """Joint samples of `values[:, own]`, (batch, count, time, channel).
-
-        The sampler gives their shapes; each cell's spread is then matched to its interval.
-        """
-        straight, draws = kinds.straighten(values, self.info.columns), max(count, _MIN_PATHS)
-        tiles, drawn = [], []
-        for at, place in self._tiles(own):
-            tiles += self._estimate(straight, start + at, own.start + at, [place], False)
-            drawn.append(self._draw(straight, start + at, own.start + at, place, draws))
-        value, lo, hi = _bands(tiles)
-        scores = np.concatenate(drawn, axis=2)
-        scores -= scores.mean(axis=0)
-        scores = (scores / (Z90 * scores.std(axis=0) + 1e-300))[:count]
-        paths = value + scores * np.where(scores < 0, value - lo, hi - value)
+        """Joint samples of `values[:, own]`, (batch, count, time, channel)."""
+        straight = kinds.straighten(values, self.info.columns)
+        tiles = [
+            self._draw(straight, start + at, own.start + at, place, count)
+            for at, place in self._tiles(own)
+        ]
+        paths = np.concatenate(tiles, axis=2)
         for path in paths:
             kinds.constrain(path[None], values, own, self.info.columns)
         return np.where(np.isnan(values[:, own]), paths, values[:, own]).swapaxes(0, 1)
@@ -142,6 +178,15 @@ class Imputer:
         return kinds.plausible(
             np.concatenate([windows[row] for row in sorted(windows)]), self.info.columns
         )
+
+    def _warm_up(self) -> None:
+        """A device loads each kernel on first use, which would hold up a stream for a second."""
+        if self.graphs and self.info.columns:
+            model, rng = self.model, np.random.default_rng(0)
+            values = rng.normal(size=(1, model.span - model.ahead, len(self.info.columns)))
+            values[rng.random(values.shape) < 0.1] = np.nan
+            stop = values.shape[1] - model.margin
+            self.impute(values, np.zeros(1, int), slice(stop - model.window, stop), horizon=1)
 
     def _in_chunks(self, count: int, work: Callable[[slice], None]) -> None:
         widest = max(map(len, self.info.groups))
@@ -167,10 +212,10 @@ class Imputer:
         """
         lead = self.model.span - self.model.length + place.start
         spans = _cut(values, at - lead, at - lead + self.model.span - self.model.ahead)
-        given = torch.from_numpy(np.require(spans, np.float64, "W")).to(self.device).mT
+        given = to_device(np.asarray(spans, np.float64), self.device).mT
         batch = given.new_empty(*given.shape[:2], self.model.span)
         batch[..., : given.shape[2]], batch[..., given.shape[2] :] = given, torch.nan
-        return spans, batch, torch.tensor(start - lead, device=self.device)
+        return spans, batch, to_device(start - lead, self.device)
 
     def _noise(self, spans: np.ndarray, number: int = 0) -> Noise:
         """Seeded by the model and each span's own values, so neighbours and retries change none."""
@@ -192,19 +237,23 @@ class Imputer:
         """An estimate for each place. `values[:, at]` begins the first, which has the parts."""
         count, _, channels = values.shape
         wholes = [
-            Estimate.blank((count, _size(place), channels), parts and place is places[0])
+            Estimate.empty((count, _size(place), channels), parts and place is places[0])
             for place in places
         ]
 
         def work(rows: slice) -> None:
             spans, batch, first = self._inputs(values[rows], start[rows], at, places[0])
-            results = self.model.estimate(batch, first, places, parts, self._noise(spans))
+            if self.graphs:
+                capacity = capacity_of(spans, self.info.groups, places)
+                results = self.graphs.estimate(batch, first, places, parts, capacity)
+            else:
+                results = self.model.estimate(batch, first, places, parts, self._noise(spans))
             for whole, result in zip(wholes, results, strict=True):
-                whole.bands[:, rows] = result.bands.mT.contiguous().cpu().numpy()
-                whole.strength[rows] = result.strength.cpu().numpy()
-                whole.residual[rows] = result.residual.cpu().numpy()
+                whole.bands[:, rows] = to_host(result.bands.mT)
+                whole.strength[rows] = to_host(result.strength)
+                whole.residual[rows] = to_host(result.residual)
                 if whole.parts is not None and result.parts is not None:
-                    whole.parts[rows, ..., :2] = result.parts.permute(1, 3, 2, 0).cpu().numpy()
+                    whole.parts[rows, ..., :2] = to_host(result.parts.permute(1, 3, 2, 0))
 
         self._in_chunks(count, work)
         return wholes
@@ -216,9 +265,8 @@ class Imputer:
 
         def work(rows: slice) -> None:
             spans, batch, first = self._inputs(values[rows], start[rows], at, place)
-            for number in range(count):
-                core = self.model.draw(batch, first, self._noise(spans, number))
-                samples[number, rows] = core[..., place].mT.cpu().numpy()
+            noises = [self._noise(spans, number) for number in range(count)]
+            samples[:, rows] = self.model.draw(batch, first, place, noises).mT.cpu().numpy()
 
         self._in_chunks(len(values), work)
         return samples

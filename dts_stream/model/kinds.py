@@ -12,6 +12,8 @@ from dts_stream.config.channels import ChannelConfig
 from dts_stream.model.folder import Channel
 from dts_stream.windows.gaps import gap_ends, next_measured, previous_measured, straight_line
 
+_RESTING = 4  # zeros in a span: a channel that only passes through zero has fewer
+
 
 def straighten(values: np.ndarray, channels: Sequence[ChannelConfig]) -> np.ndarray:
     """Unwrap angles, and take resets and spurious zeros out of counters."""
@@ -55,8 +57,11 @@ def constrain(
             column = np.pad(column, ((0, 0), (0, guess.shape[2]), (0, 0)), constant_values=np.nan)
         if channel.kind == "counter":
             guess[:] = _count(guess, column, own, channel, forecast)
-        if channel.rests_at_zero:
-            guess[:] = np.where((column < 0).any(axis=1, keepdims=True), guess, guess.clip(0))
+        if channel.rests_at_zero is not False:
+            rests = channel.rests_at_zero or (column == 0).sum(axis=1, keepdims=True) >= _RESTING
+            guess[:] = np.where(
+                rests & ~(column < 0).any(axis=1, keepdims=True), guess.clip(0), guess
+            )
         if channel.min is not None or channel.max is not None:
             guess[:] = guess.clip(*channel.bounds)
         if channel.kind == "state":

@@ -6,18 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dts_stream.model import diffusion
+from dts_stream.model.chain import Noise
 from dts_stream.model.estimate import line_estimate
 from dts_stream.model.folder import ModelInfo
-from dts_stream.model.guidance import GradientGuidance
-from dts_stream.model.guided import Noise, Result, mean_where
-from dts_stream.model.history import History
-from dts_stream.model.network import Network, Parts
-from dts_stream.windows.gaps import straight_line
+from dts_stream.model.guided import Result, mean_where
+from dts_stream.model.network.synthesis import Parts
+from dts_stream.model.network.transformer import Transformer
+from dts_stream.model.sampling import diffusion
+from dts_stream.model.sampling.guidance import GradientGuidance
 
 # The paper maps the training range to [-1, 1]; so many deviations do alike, and ignore outliers.
 _DEVIATIONS = 3
-_BATCH = 32
 
 
 class PaperModel(nn.Module):
@@ -33,7 +32,7 @@ class PaperModel(nn.Module):
         self.margin, self.ahead, self.horizons = shape.length // 6, 0, (shape.length // 3,)
         self.window = shape.length - 2 * self.margin
         self.embed = nn.Conv1d(channels, shape.width, 3, padding=1)
-        self.network = Network(shape, channels, shape.length)
+        self.network = Transformer(shape, channels, shape.length)
         scalers = [(column.centre, _DEVIATIONS * column.scale) for column in info.columns]
         centre, unit = torch.tensor(scalers, dtype=torch.float64).T[..., None]
         self.register_buffer("centre", centre, persistent=False)
@@ -71,8 +70,9 @@ class PaperModel(nn.Module):
         bands = torch.stack([value, value - reach, value + reach])
         return [Result(bands, strength, residual, pieces[..., own] if parts else None)]
 
-    def draw(self, values: Tensor, start: Tensor, noise: Noise) -> Tensor:
-        return self.estimate(values, start, [slice(0, self.length)], False, noise)[0].bands[0]
+    def draw(self, values: Tensor, start: Tensor, place: slice, noises: Sequence[Noise]) -> Tensor:
+        samples = (self.estimate(values, start, [place], False, noise) for noise in noises)
+        return torch.stack([result.bands[0] for (result,) in samples])
 
     def generate(self, count: int, noise: Noise) -> Tensor:
         return self.centre + self.unit * self._sample(noise, self.recipe.steps, None).total()
@@ -87,46 +87,3 @@ class PaperModel(nn.Module):
         levels = np.linspace(1, 1 / diffusion.STEPS, steps).tolist()
         diffusion.sample(predict, noise(), levels, noise, guidance)
         return latest[0]
-
-
-class PaperLessons:
-    rate, decay, memory, patience = 8e-4, 0.0, 0.995, 30
-
-    def __init__(
-        self, model: PaperModel, history: History, rng: np.random.Generator, effort: float
-    ) -> None:
-        self.model, self.history, self.rng = model, history, rng
-
-    def begin(self, device: torch.device) -> None:
-        self.model.to(device)
-        self.exam = self._draw(self.rng, 256, held_out=True)
-
-    def matrices(self) -> list[Tensor]:
-        """None: the paper trains with Adam alone."""
-        return []
-
-    def loss(self, rng: np.random.Generator) -> Tensor:
-        return self._loss(*self._draw(rng, _BATCH, held_out=False))
-
-    def examine(self) -> float:
-        return float(self._loss(*self.exam))
-
-    def finish(self) -> None:
-        """The paper calibrates nothing."""
-
-    def _draw(self, rng: np.random.Generator, count: int, held_out: bool) -> tuple[Tensor, ...]:
-        """Gaps are bridged by a line in the input, and left out of the loss."""
-        length = self.model.length
-        values, _, usable = self.history.draw(rng, count, range(length), held_out, whole=True)
-        clean, known = (
-            torch.from_numpy(array).to(self.model.unit.device).mT
-            for array in (straight_line(values), ~np.isnan(values) & usable[..., None])
-        )
-        clean = self.model.scaled(clean).nan_to_num(0)
-        level = clean.new_tensor(rng.integers(1, diffusion.STEPS + 1, count))
-        return clean, known, diffusion.white(rng, clean), level / diffusion.STEPS
-
-    def _loss(self, clean: Tensor, known: Tensor, noise: Tensor, level: Tensor) -> Tensor:
-        error = self.model.denoise(diffusion.add_noise(clean, noise, level), level) - clean
-        loss = diffusion.reconstruction_loss(error * known, self.model.recipe.fourier)
-        return (loss * diffusion.step_weight(level)).mean()

@@ -28,6 +28,8 @@ _warned: set[str] = set()
 
 def check(config: Config, info: "ModelInfo") -> None:
     """Refuse, before anything is read, settings that do not fit each other or the model."""
+    if not info.channels:
+        raise DtsError("a stream's model must have channels: give it some with `train --budget 0`")
     Decoder(config, info.channels)
     new_windower(config, info)
     topics = config.input.topic, config.output.topic, config.output.dead_letter_topic

@@ -41,7 +41,7 @@ def run_worker(path: str, config: Config, until_end: bool, stop: threading.Event
         # Only now, so that a wrong setting is reported without waiting for torch.
         from dts_stream.model.imputer import Imputer
 
-        model = Imputer.load(path)
+        model = Imputer.load(path, device=config.model.device)
         metrics.model(model.info.id, model.device, model.info.channels)
         # A full collection would otherwise walk all of torch's objects in mid-stream.
         gc.freeze()

@@ -2,6 +2,7 @@ import numpy as np
 
 from dts_stream import plant
 from dts_stream.filling import fill_spans
+from dts_stream.model.imputer import Imputer
 from dts_stream.model.training import train
 from dts_stream.windows.batch import Layout, Series, Spans
 from dts_stream.windows.gaps import straight_line
@@ -10,12 +11,17 @@ LAYOUT = Layout(192, 32, 16)
 OWN = LAYOUT.own
 
 
-def fit(values, steps=60, **options):
+def fit(values, steps=0, **options):
     """A model of one series, or of a list of them."""
     many = values if isinstance(values, list) else [values]
     history = [Series(f"s{n}", plant.FIRST_STEP, one) for n, one in enumerate(many)]
     names = [f"c{n}" for n in range(many[0].shape[1])]
-    return train(history, names, plant.STEP_MS, max_steps=steps, budget_s=600, **options)
+    return train(history, names, plant.STEP_MS, max_steps=steps, budget_s=steps and 600, **options)
+
+
+def pretrained(channels=4, device=None):
+    """The base model, with nothing known."""
+    return Imputer.load(device=device).bound([f"c{n}" for n in range(channels)], plant.STEP_MS)
 
 
 def spans_of(values):

@@ -36,7 +36,7 @@ TRUTH = odd_channels(2000, 1)
 
 @pytest.fixture(scope="module")
 def model():
-    return fit(odd_channels(3000, 0), 100, kinds=KINDS)
+    return fit(odd_channels(3000, 0), 20, kinds=KINDS)
 
 
 @pytest.fixture(scope="module")
@@ -126,7 +126,7 @@ def test_an_outlier_in_training_does_no_harm():
 
 
 def test_one_channel():
-    ratios, _ = versus_line(fit(plant.simulate(3000)[:, :1], 200), plant.simulate(1500, 1)[:, :1])
+    ratios, _ = versus_line(fit(plant.simulate(3000)[:, :1]), plant.simulate(1500, 1)[:, :1])
     assert ratios[0] < 0.85
 
 
@@ -135,7 +135,7 @@ def test_a_hundred_channels():
         columns = np.column_stack([plant.simulate(rows, seed + n) for n in range(25)])
         return columns[:, np.random.default_rng(0).permutation(100)]
 
-    ratios, covered = versus_line(fit(wide(1500, 0), 40), wide(500, 100))
+    ratios, covered = versus_line(fit(wide(1500, 0), 10), wide(500, 100))
     assert np.median(ratios) < 0.85
     assert covered > 0.8
 
@@ -143,6 +143,6 @@ def test_a_hundred_channels():
 def test_many_series_of_different_scale_share_a_model():
     rng = np.random.default_rng(0)
     fleet = [plant.simulate(600, n) * 10 ** rng.uniform(-2, 3, 4) for n in range(8)]
-    ratios, covered = versus_line(fit(fleet, 100), plant.simulate(1500, 9) * [1e4, 1e-3, 5, 0.2])
+    ratios, covered = versus_line(fit(fleet, 20), plant.simulate(1500, 9) * [1e4, 1e-3, 5, 0.2])
     assert ratios.max() < 0.9
     assert covered > 0.82

@@ -127,8 +127,8 @@ def test_a_window_at_the_edge_of_a_series_is_filled_alike_alone(imputer, gap):
 
 
 def test_a_window_and_its_forecast_take_one_pass(imputer, monkeypatch):
-    passes, run = [], imputer.model.run
-    monkeypatch.setattr(imputer.model, "run", lambda *given: passes.append(1) or run(*given))
+    passes, run = [], imputer.model.estimate
+    monkeypatch.setattr(imputer.model, "estimate", lambda *given: passes.append(1) or run(*given))
     spans = spans_of(TRUTH[:400])
     spans.values[:, 200, 0] = np.nan
     ahead = forecast_spans(imputer, spans, 12, 48, fill_spans(imputer, spans, 48, horizon=12))
@@ -144,6 +144,9 @@ def test_sample_paths_are_joint_repeatable_and_keep_measurements(imputer):
     estimate, gap = fill_spans(imputer, spans, 48).estimate, slice(6, 26)
     inside = (estimate.lo[:, None] <= paths) & (paths <= estimate.hi[:, None])
     assert 0.85 < inside[:, :, gap].mean() < 0.95
+    lo, hi = np.quantile(paths, [0.05, 0.95], axis=1, method="weibull")
+    truth = spans_of(TRUTH[:800]).values[:, OWN]
+    assert 0.83 < ((lo <= truth) & (truth <= hi))[:, gap].mean() < 0.97
     stray = (paths - paths.mean(1, keepdims=True))[:, :, gap]
     assert np.corrcoef(stray[:, :, 1:, 0].ravel(), stray[:, :, :-1, 0].ravel())[0, 1] > 0.5
     assert np.corrcoef(stray[..., 0].ravel(), stray[..., 1].ravel())[0, 1] < -0.5

@@ -1,43 +1,48 @@
-"""Users keep their model folders. If this fails, raise FORMAT and go on reading the old one."""
+"""Users keep their model folders. `released/` has some as earlier releases wrote them."""
 
-import zlib
+import shutil
+from pathlib import Path
 
-import msgspec
 import numpy as np
-import safetensors.numpy
+import pytest
 
-from dts_stream.filling import fill_spans
+from dts_stream import plant
+from dts_stream.errors import DtsError
 from dts_stream.model import folder
-from dts_stream.model.imputer import Imputer, build
-from tests.model.support import spans_of
+from dts_stream.model.imputer import Imputer
+from tests.model.support import fill, versus_line, with_gaps
 
-INFO = b"""{
-  "format": 1, "step_ms": 600000, "context": 152, "groups": [[0, 1]],
-  "columns": [{"name": "a", "centre": 1, "scale": 2}, {"name": "b", "centre": 0, "scale": 1}],
-  "recipe": {"preset": "default", "steps": 2, "eta": 1, "gamma": 0, "fourier": 1, "shape": {
-    "length": 72, "patch": 12, "width": 32, "heads": 1, "expand": 2,
-    "encoder_blocks": 1, "decoder_blocks": 1}}
-}"""
-# Values, lo and hi, recorded at release.
-FILL = [0.691931, 0.180627, 0.354815, -0.180814, 0.92015, 0.564692]
-FORECAST = [0.386553, 0.076182, 0.704447]
+RELEASED = Path(__file__).with_name("released")
+TRUTH = plant.simulate(3000, 5)
+# What 0.1.0 gave: each channel's error over the line's, and two rows of a generated window.
+ERRORS = [0.2946, 0.2549, 0.3170, 0.6542]
+GENERATED = [[39.3882, 4.7985, 11.3624, 45.1907], [39.3426, 4.7937, 11.4022, 45.2098]]
 
 
-def test_a_folder_of_format_1_keeps_its_meaning(tmp_path):
-    info = msgspec.json.decode(INFO, type=folder.ModelInfo)
-    tensors = {}
-    for name, blank in build(info).state_dict().items():
-        wave = np.sin(np.arange(blank.numel()) ** 1.5 + zlib.crc32(name.encode()) % 1000)
-        # Weights are made up from their names; what training fits in closed form stays near blank.
-        fitted = name.startswith("groups")
-        tensors[name] = (blank.numpy() * fitted + 0.02 * wave.reshape(blank.shape)).astype("f")
-    tensors["groups.0.taps"][..., 0] += np.eye(2)
-    tensors["groups.0.framer.typical"][:] = 0.1
-    weights = safetensors.numpy.save(tensors)
-    folder.write_folder(tmp_path, info.signed(weights), weights)
+def test_a_default_model_of_format_1_fills_as_well_as_it_did():
+    model = Imputer.load(RELEASED / "format-1")
+    ratios, covered = versus_line(model, TRUTH)
+    assert ratios.mean() < 1.01 * np.mean(ERRORS)
+    assert 0.87 < covered < 0.95
+    old = folder.read_info(RELEASED / "format-1")
+    assert (model.info.columns, model.info.context) == (old.columns, old.context)
 
-    values = np.sin(np.arange(240)[:, None] / [5, 7])
-    values[200:206, 0] = np.nan
-    estimate = fill_spans(Imputer.load(tmp_path), spans_of(values), 48, horizon=12).estimate
-    np.testing.assert_allclose(estimate.bands[:, 0, [8, 11], 0].ravel(), FILL, atol=1e-4)
-    np.testing.assert_allclose(estimate.ahead.bands[:, 0, 11, 1], FORECAST, atol=1e-4)
+
+def test_a_paper_model_of_format_1_is_unchanged():
+    windows = Imputer.load(RELEASED / "format-1-paper").generate(1, seed=0)
+    np.testing.assert_allclose(windows[0, [0, 20]], GENERATED, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-1-paper"])
+def test_a_migrated_model_is_saved_in_the_present_format(name, tmp_path):
+    model, gappy = Imputer.load(RELEASED / name), with_gaps(TRUTH[:300])
+    model.save(tmp_path)
+    assert folder.read_info(tmp_path).format == folder.FORMAT
+    np.testing.assert_array_equal(fill(Imputer.load(tmp_path), gappy).hi, fill(model, gappy).hi)
+
+
+def test_an_edited_folder_of_format_1_is_still_refused(tmp_path):
+    info = shutil.copytree(RELEASED / "format-1", tmp_path / "copy") / folder.INFO
+    info.write_text(info.read_text().replace("600000", "60000"))
+    with pytest.raises(DtsError, match="edited"):
+        Imputer.load(info.parent)

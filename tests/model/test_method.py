@@ -1,24 +1,34 @@
+import re
+
 import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from dts_stream import plant
 from dts_stream.filling import fill_spans
-from dts_stream.model import diffusion, network, prior
+from dts_stream.model.chain import Capacity, Chain
+from dts_stream.model.cuda_graphs import capacity_of
 from dts_stream.model.folder import PAPER, Shape
-from dts_stream.model.guidance import GradientGuidance, PriorGuidance
+from dts_stream.model.frame import Frame
 from dts_stream.model.imputer import Imputer
+from dts_stream.model.network import synthesis
+from dts_stream.model.network.denoiser import Denoiser
+from dts_stream.model.prior import autoregression, statistics
+from dts_stream.model.prior.prior import Prior
+from dts_stream.model.sampling import diffusion
+from dts_stream.model.sampling.guidance import GradientGuidance, PriorGuidance
+from dts_stream.model.span import CORE, LIVE, PAST
 from dts_stream.windows.batch import Spans
-from tests.model.support import LAYOUT, fill, fit, spans_of, with_gaps
+from tests.model.support import LAYOUT, fit, spans_of, with_gaps
 
 GAPPY = with_gaps(plant.simulate(400, 3))
 
 
 @pytest.fixture(scope="module")
 def paper():
-    small = replace(PAPER, shape=Shape(48, 1, 32, 2, 2, 1, 2), steps=20)
+    small = replace(PAPER, shape=Shape(48, 1, 32, 2, 2, 1, 2, "silu"), steps=20)
     return fit(plant.simulate(3000), 150, preset=small)
 
 
@@ -26,18 +36,20 @@ def paper():
 def gaussian():
     """A small prior, some gaps (the last steps among them), and its covariance written out."""
     torch.manual_seed(0)
-    taps = 0.02 * torch.randn(2, 2, prior.LAGS + 1)
+    taps = 0.02 * torch.randn(2, 2, autoregression.LAGS + 1)
     taps[..., 0] = torch.tensor([[1.0, -0.7], [0.0, 1.0]])
-    operators, sigma = prior.unroll(taps, 12), 0.5 + torch.rand(1, 2, 12)
+    operators, sigma = autoregression.unroll(taps[None], 12), 0.5 + torch.rand(1, 2, 12)
     observed = torch.rand(1, 2, 12) < 0.6
     observed[..., 9:] = False
-    root = prior.by_channel(prior.by_time(sigma).T * operators.colour, 2).flatten(1)
+    root = autoregression.by_channel(
+        autoregression.by_time(sigma).T * operators.colour[0], 2
+    ).flatten(1)
     return operators, sigma, observed, root.T @ root
 
 
 @pytest.mark.parametrize("unknowns", [20, 2])
 def test_prior_guidance_is_the_gaussian_conditional(gaussian, monkeypatch, unknowns):
-    monkeypatch.setattr("dts_stream.model.unknowns._UNKNOWNS_A_SLAB", unknowns)
+    monkeypatch.setattr("dts_stream.model.sampling.unknowns._UNKNOWNS_A_SLAB", unknowns)
     operators, sigma, observed, covariance = gaussian
     seen = observed.flatten()
     gain = covariance[:, seen] @ covariance[seen][:, seen].inverse()
@@ -99,8 +111,8 @@ def test_the_synthesis_layers_keep_a_cubic_and_the_strongest_waves():
     time = torch.arange(64) / 64
     cubic, weak = 1 + time - 3 * time**3, 0.01 * (2 * torch.pi * 20 * time).sin()
     waves = sum((2 * torch.pi * cycles * time + cycles).sin() for cycles in (4, 7, 11))
-    torch.testing.assert_close(network.trend_of(cubic), cubic)
-    torch.testing.assert_close(network.season_of(waves + weak), waves, atol=1e-4, rtol=0)
+    torch.testing.assert_close(synthesis.trend_of(cubic), cubic)
+    torch.testing.assert_close(synthesis.season_of(waves + weak), waves, atol=1e-4, rtol=0)
 
 
 def test_the_paper_preset_fills_alike_in_any_batch_and_after_saving(paper, tmp_path):
@@ -121,31 +133,101 @@ def test_the_paper_preset_learns_the_data(paper):
     assert np.corrcoef(windows[..., 0].ravel(), windows[..., 1].ravel())[0, 1] < -0.5
 
 
-def test_the_model_keeps_to_its_device_and_never_waits_for_it_in_the_sampler(imputer, monkeypatch):
-    """What a GPU needs, as far as a CPU can show it."""
-    operations, sample = set(), diffusion.sample
+def test_one_denoiser_serves_the_fill_and_every_step_of_a_sample(imputer, monkeypatch):
+    levels, forward = [], Denoiser.forward
 
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            operations.add(operation.overloadpacket.__name__)
-            return operation(*args, **kwargs or {})
+    def watched(self, encoding, guidance, level, state):
+        levels.append(round(level.item(), 2))
+        return forward(self, encoding, guidance, level, state)
 
-    def watched(*given):
-        with Watch():
-            return sample(*given)
+    monkeypatch.setattr(Denoiser, "forward", watched)
+    spans = spans_of(GAPPY[:240])
+    fill_spans(imputer, spans, 48)
+    assert levels == [1]
+    imputer.paths(spans.values, spans.start, LAYOUT.own, 1)
+    assert len(set(levels)) == imputer.info.recipe.steps and min(levels) < 0.3
 
+
+def chain_of(imputer, truth):
+    """With steps 12 to 28 of each core hidden; and those cells' truth."""
+    spans, (group,) = spans_of(truth), imputer.model.each_group()
+    _, values, start = imputer._inputs(spans.values, spans.start, LAYOUT.context, slice(8, 40))
+    hidden = values.clone()
+    hidden[..., PAST + 12 : PAST + 28] = torch.nan
+    frame = Frame.of(hidden, start, group.prior)
+    chain = Chain(imputer.model.denoiser, group, frame, torch.arange(CORE) < LIVE)
+    return chain, (frame.to_local(values[..., PAST:]) - frame.core).take(chain.cells.index)
+
+
+def test_the_denoiser_errs_less_as_the_noise_falls_and_knows_by_how_much(imputer):
+    torch.manual_seed(0)
+    chain, truth = chain_of(imputer, plant.simulate(3000, 4))
+    clean, errors = (truth - chain.centre) / chain.spread, []
+    for level in torch.tensor([[1.0], [0.7], [0.4], [0.1]]):
+        noise = chain.noise(torch.randn_like(chain.encoding.given.mean))
+        median, (down, up), _ = chain.denoise(diffusion.add_noise(clean, noise, level), level)
+        errors.append((median - truth).abs().mean())
+        assert 0.8 < ((median - down <= truth) & (truth <= median + up)).float().mean() < 0.97
+        if level == 1:
+            torch.testing.assert_close(median, chain.centre, atol=1e-3, rtol=0)
+    assert errors == sorted(errors, reverse=True) and errors[-1] < errors[0] / 4
+
+
+def test_the_prior_recovers_a_known_autoregression():
+    taps = autoregression.random_walk(2, 1.0)
+    taps[0, 1, 0], taps[1, 1, 1] = -0.7, -0.5
+    torch.manual_seed(0)
+    values = autoregression.simulate(taps, torch.randn(1, 2, 8000))[0].T.double().numpy()
+    zeros = np.zeros(len(values), int)
+    record = statistics.Record(values, np.arange(len(values)), zeros, zeros, zeros == 0)
+    found = statistics.fit(record, np.zeros(2), np.ones(2), 1000, 8000).taps
+    torch.testing.assert_close(
+        found / found[..., 0].diagonal()[:, None, None], taps, atol=0.07, rtol=0
+    )
+
+
+@pytest.mark.parametrize("step_ms", [420_000, 600_000, 3_600_000])
+def test_the_profile_is_the_mean_day_whatever_the_drift(step_ms):
+    step = 12_345 + np.arange(30 * 86_400_000 // step_ms)
+    day = np.sin(2 * np.pi * step * step_ms / 86_400_000 + 1)
+    zeros = np.zeros(len(step), int)
+    record = statistics.Record((day + 0.01 * step)[:, None], step, zeros, zeros, zeros == 0)
+    prior = Prior([statistics.fit(record, np.zeros(1), np.ones(1), step_ms, 100)])
+    prior.prepare()
+    np.testing.assert_allclose(
+        prior.usual(torch.tensor(step[50:51]))[0, 0], day[50 : 50 + CORE], atol=0.03
+    )
+
+
+def test_a_whole_pass_is_one_graph_that_serves_any_batch_within_its_capacity(imputer):
+    """What a GPU needs, as far as a CPU can show it. Tracing fails if the host reads a value."""
+    model, places = imputer.model, [slice(8, 40), slice(56, 68)]
+    tables = with_gaps(plant.simulate(400, 1)), with_gaps(plant.simulate(400, 2), seed=1)
+    tables[1][:210], tables[1][-30:] = np.nan, np.nan
+    inputs = [imputer._inputs(s.values, s.start, 192, places[0]) for s in map(spans_of, tables)]
+    bounds = [capacity_of(spans, imputer.info.groups, places) for spans, *_ in inputs]
+    capacity = Capacity(*np.max(bounds, axis=0).tolist())
+
+    def bands(values, start, capacity=capacity):
+        results = model.estimate.__wrapped__(model, values, start, places, True, None, capacity)
+        return [result.bands for result in results]
+
+    graph = make_fx(lambda values, start: bands(values, start))(*inputs[0][1:])
+    assert not re.search("nonzero|unique|_local_scalar|lift_fresh", graph.code)
+    for (_, values, start), bound in zip(inputs, bounds, strict=True):
+        plain = bands(values, start, None)
+        torch.testing.assert_close(graph(values, start), plain, atol=1e-3, rtol=0)
+        torch.testing.assert_close(bands(values, start, bound), plain, atol=1e-3, rtol=0)
+
+
+def test_the_model_keeps_to_its_device(imputer):
     spans = spans_of(GAPPY)
     expected = fill_spans(imputer, spans, 48, True, 12).estimate
-    monkeypatch.setattr(diffusion, "sample", watched)
     with torch.device("meta"):  # where a tensor lands that is made with no device
         found = fill_spans(imputer, spans, 48, True, 12).estimate
     np.testing.assert_array_equal(found.value, expected.value)
-    assert "index_select" in operations
-    assert not operations & {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "_unique2"}
 
 
-def test_the_default_takes_two_guided_steps(imputer, monkeypatch):
-    calls, guide = [], PriorGuidance.guide
-    monkeypatch.setattr(PriorGuidance, "guide", lambda *given: calls.append(1) or guide(*given))
-    fill(imputer, GAPPY)
-    assert len(calls) == 2
+def test_a_failed_factorisation_falls_back_to_the_line(imputer, monkeypatch):
+    monkeypatch.setattr("dts_stream.model.sampling.unknowns._JITTER", -2.0)
+    assert all(fill_spans(imputer, spans_of(GAPPY), 48).fallback)

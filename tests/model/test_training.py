@@ -5,24 +5,27 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from dts_stream import plant
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.errors import DtsError
 from dts_stream.model.imputer import Imputer
-from tests.model.support import fill, fit, versus_line, with_gaps
+from dts_stream.model.training import train
+from dts_stream.windows.batch import Series
+from tests.model.support import fill, fit, pretrained, versus_line, with_gaps
 
 GAPPY = with_gaps(plant.simulate(400, 3))
 
 
 def test_on_a_random_walk_the_model_keeps_to_the_line():
     history, later = np.random.default_rng(0).standard_t(3, (2, 3000, 3)).cumsum(axis=1)
-    ratios, covered = versus_line(fit(history[:600], 100), later)
+    ratios, covered = versus_line(fit(history[:600], 40), later)
     assert ratios.max() < 1.04
     assert covered > 0.84
 
 
-@pytest.mark.parametrize("rows", [16, 60])
+@pytest.mark.parametrize("rows", [5, 16, 60])
 def test_a_very_short_history_is_still_safe(rows):
     ratios, covered = versus_line(fit(plant.simulate(rows), 30), plant.simulate(1000, 1))
     assert ratios.max() < 1.1
@@ -35,9 +38,44 @@ def test_history_that_is_half_gaps_is_enough():
     assert versus_line(fit(history), plant.simulate(1000, 1))[0].mean() < 0.85
 
 
+def test_each_level_of_knowledge_beats_the_one_before(imputer):
+    models = pretrained(), fit(plant.simulate(256)), fit(plant.simulate(4000)), imputer
+    results = [versus_line(model, plant.simulate(3000, 1)) for model in models]
+    errors = [ratios.mean() for ratios, _ in results]
+    assert errors == sorted(errors, reverse=True) and errors[0] < 0.7
+    assert all(0.85 < covered < 0.96 for _, covered in results)
+
+
+def test_with_no_budget_the_network_stays_the_pretrained_one():
+    model, base = fit(plant.simulate(500)), Imputer.load().model.denoiser.state_dict()
+    torch.testing.assert_close(model.model.denoiser.state_dict(), base, atol=0, rtol=0)
+    assert model.info.training_steps == 0 and model.info.validation_vs_linear < 0.7
+
+
+def test_fine_tuning_that_harms_is_thrown_away(monkeypatch):
+    monkeypatch.setattr("dts_stream.model.training.fine_tuning._RATE", 1.0)
+    history = plant.simulate(1000)
+    assert fit(history, 10).info == fit(history).info
+
+
+def test_a_model_that_is_no_better_than_a_line_says_so(caplog):
+    fit(plant.simulate(1000))
+    assert not caplog.text
+    fit(np.random.default_rng(0).normal(size=(3000, 2)).cumsum(axis=0))
+    assert "straight line" in caplog.text
+
+
+def test_a_spent_budget_stops_the_work_that_can_be_left_out():
+    names = [f"c{n}" for n in range(60)]
+    history = [Series("", 0, np.hstack([plant.simulate(400, seed) for seed in range(15)]))]
+    model = train(history, names, plant.STEP_MS, budget_s=1e-9)
+    assert model.info.training_steps == 0
+    assert np.median(versus_line(model, history[0].values)[0]) < 0.85
+
+
 def test_bad_training_input_names_its_cause():
     with pytest.raises(DtsError, match="16 rows"):
-        fit(plant.simulate(5))
+        fit(plant.simulate(5), 1, preset="paper")
     with pytest.raises(DtsError, match="'wind'"):
         fit(plant.simulate(50), kinds={"wind": ChannelConfig("angle")})
 

@@ -25,7 +25,8 @@ def white(rng: np.random.Generator, like: Tensor) -> Tensor:
 
 
 def add_noise(clean: Tensor, noise: Tensor, level: Tensor) -> Tensor:
-    share = signal_share(level).view(-1, 1, 1)
+    """`level` is one number, or one for each entry of the first axis."""
+    share = signal_share(level).view(-1, *[1] * (clean.ndim - 1))
     return share.sqrt() * clean + (1 - share).sqrt() * noise
 
 
@@ -36,7 +37,7 @@ def step_weight(level: Tensor) -> Tensor:
     return (1 - beta).sqrt() * (1 - share).sqrt() / beta / 100
 
 
-def reconstruction_loss(error: Tensor, fourier: float) -> Tensor:
+def reconstruction_loss(error: Tensor, fourier: float = 1.0) -> Tensor:
     """Each window's L1 error in time, plus `fourier` times the paper's term on its spectrum."""
     loss = error.abs().mean((-2, -1))
     if fourier:

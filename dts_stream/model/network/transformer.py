@@ -3,74 +3,22 @@
 It works on tokens. A token stands for `patch` time steps of `outputs` values each.
 """
 
-import math
-from functools import lru_cache
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
 from dts_stream.model.folder import Shape
-
-
-class Parts(NamedTuple):
-    """Each (batch, output, time)."""
-
-    trend: Tensor
-    season: Tensor
-    residual: Tensor
-
-    def total(self) -> Tensor:
-        return self.trend + self.season + self.residual
-
-
-def trend_of(signal: Tensor) -> Tensor:
-    """The cubic polynomial nearest to `signal` along its last axis."""
-    basis = _cubics(signal.shape[-1], signal.device)
-    return signal @ basis @ basis.T
-
-
-def season_of(signal: Tensor) -> Tensor:
-    """The k strongest Fourier components along the last axis, k = ln(number of frequencies)."""
-    length = signal.shape[-1]
-    waves = _waves(length, signal.device)
-    spectrum = (signal @ waves).unflatten(-1, (2, -1))
-    with torch.no_grad():
-        power = spectrum.square().sum(-2, keepdim=True)
-        rival = power.topk(int(math.log(power.shape[-1])) + 1).values[..., -1:]
-        # A steep ramp in place of a hard cut, so that rounding cannot swap two components.
-        keep = (4 * (power / (rival + 1e-12) - 1)).clamp(0, 1)
-    return (spectrum * keep).flatten(-2) @ waves.T
-
-
-def split(signal: Tensor) -> Parts:
-    """Any signal in the network's terms. Each pass refits one part to what the other leaves."""
-    season = torch.zeros_like(signal)
-    for _ in range(12):
-        trend = trend_of(signal - season)
-        season = season_of(signal - trend)
-    return Parts(trend, season, signal - trend - season)
-
-
-@lru_cache
-@torch.inference_mode(False)
-def _cubics(length: int, device: torch.device) -> Tensor:
-    """An orthonormal basis, (time, 4)."""
-    powers = torch.linspace(-1, 1, length)[:, None] ** torch.arange(4)
-    return torch.linalg.qr(powers).Q.to(device)
-
-
-@lru_cache
-@torch.inference_mode(False)
-def _waves(length: int, device: torch.device) -> Tensor:
-    """Orthonormal cosines, then sines. At these lengths a product is quicker than an FFT."""
-    angle = torch.outer(torch.arange(length), torch.arange(1, (length + 1) // 2)) / length
-    angle = 2 * math.pi * angle
-    return (torch.cat([angle.cos(), angle.sin()], 1) * math.sqrt(2 / length)).to(device)
+from dts_stream.model.network.synthesis import Parts, season_of, trend_of
 
 
 def _norm(tokens: Tensor) -> Tensor:
-    return tokens * (tokens.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    size = torch.linalg.vector_norm(tokens, dim=-1, keepdim=True)
+    return tokens * (size.square() / tokens.shape[-1] + 1e-6).rsqrt()
+
+
+class _SquaredReLU(nn.Module):
+    def forward(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.relu_()
+        return hidden.square() if hidden.requires_grad else hidden.mul_(hidden)
 
 
 class _Attention(nn.Module):
@@ -93,7 +41,7 @@ class _Attention(nn.Module):
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     # Softmax written out: torch's own is ten times slower on rows this short.
-    weights = (query @ key.mT * query.shape[-1] ** -0.5).clamp(-30, 30).exp()
+    weights = (query @ key.mT).mul_(query.shape[-1] ** -0.5).clamp(-30, 30).exp_()
     return weights / weights.sum(-1, keepdim=True) @ value
 
 
@@ -108,18 +56,19 @@ class _Block(nn.Module):
         nn.init.zeros_(self.adapt.bias)
         self.attend = _Attention(width, shape.heads)
         self.recall = _Attention(width, shape.heads) if decoder else None
-        self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.SiLU(), nn.Linear(hidden, width))
+        activation = nn.SiLU() if shape.activation == "silu" else _SquaredReLU()
+        self.mlp = nn.Sequential(nn.Linear(width, hidden), activation, nn.Linear(hidden, width))
 
     def forward(self, tokens: Tensor, level: Tensor, memory: Tensor | None = None) -> Tensor:
         gain, shift = self.adapt(level)[:, None].chunk(2, -1)  # adaptive layer norm
         normed = torch.addcmul(shift, _norm(tokens), 1 + gain)
-        tokens = tokens + self.attend(normed, normed)
+        tokens = self.attend(normed, normed).add_(tokens)
         if self.recall is not None:
-            tokens = tokens + self.recall(_norm(tokens), memory)
-        return tokens + self.mlp(_norm(tokens))
+            tokens = self.recall(_norm(tokens), memory).add_(tokens)
+        return self.mlp(_norm(tokens)).add_(tokens)
 
 
-class Network(nn.Module):
+class Transformer(nn.Module):
     def __init__(self, shape: Shape, outputs: int, source_tokens: int) -> None:
         super().__init__()
         width, self.patch = shape.width, shape.patch
@@ -144,17 +93,23 @@ class Network(nn.Module):
         tokens = tokens + self.source_position
         for block in self.encoder:
             tokens = block(tokens, level)
-        return _norm(tokens)
+        return tokens
 
-    def decode(self, tokens: Tensor, level: Tensor, memory: Tensor) -> tuple[Parts, Tensor]:
-        """The prediction's parts, and the last block's tokens."""
-        tokens = tokens + self.position
+    def decode(
+        self, tokens: Tensor, level: Tensor, memory: Tensor, skip: Tensor | None = None
+    ) -> tuple[Parts, Tensor]:
+        """The prediction's parts, and the last block's tokens.
+
+        `skip` is an estimate of the signal, which the first synthesis layers get as well.
+        """
+        tokens, memory = tokens + self.position, _norm(memory)
         trends, seasons = [], []
         for block, synthesis in zip(self.decoder, self.synthesis, strict=True):
             tokens = block(tokens, level, memory)
             slow, periodic = self._unpatch(synthesis(tokens)).chunk(2, 1)
-            trends.append(trend_of(slow))
-            seasons.append(season_of(periodic))
+            trends.append(trend_of(slow if skip is None else slow + skip))
+            seasons.append(season_of(periodic if skip is None else periodic + skip - trends[-1]))
+            skip = None
         rest = self._unpatch(self.remainder(tokens))
         mean = rest.mean(-1, keepdim=True)
         return Parts(sum(trends, mean), sum(seasons[1:], seasons[0]), rest - mean), tokens

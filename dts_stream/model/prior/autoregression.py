@@ -11,28 +11,37 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-LAGS = 48
+LAGS = 48  # two days of hourly readings
 # Other channels enter through their net change over these stretches of lags; 0 is the same step.
 _STRETCHES = (0, 1, 2, 3, 4, 6, 9, 13, 19, 25)
-# Shrinkage, in imagined rows with no effect.
+# Shrinkage, in imagined rows with no effect. Ties within a step are few and strong, so they need
+# the least evidence, and the many lagged ones the most.
 _OWN_RIDGE, _LAGGED_RIDGE, _SAME_STEP_RIDGE = 100.0, 500.0, 10.0
+# In each round of reweighting, rows that err by less than this share of the mean count alike.
+# Starting low would favour the rows where nothing happened, and leave every tie too weak.
+_SMALLEST_ERRORS = (3.0, 1.0, 0.4, 0.2)
+_IMAGINED_ERRORS = 4  # as large as the changes themselves, so that a few rows claim no precision
 
 
 class Operators(NamedTuple):
-    """The prior over a stretch of cells, in the order of `by_time`. Each maps a row vector."""
+    """Priors over a stretch of cells, in the order of `by_time`. Each maps a row vector."""
 
-    whiten: Tensor  # (cell, cell): a departure from the mean -> its innovations
+    whiten: Tensor  # (prior, cell, cell): a departure from the mean -> its innovations
     colour: Tensor  # the inverse
-    ahead: Tensor  # (value, cell): the LAGS + 1 values before the stretch -> its mean
+    ahead: Tensor  # (prior, value, cell): the LAGS + 1 values before the stretch -> its mean
 
 
 def by_time(cells: Tensor) -> Tensor:
-    """(batch, channel, time) as rows in order of time, so that any run of steps is a slice."""
-    return cells.mT.flatten(1)
+    """(..., channel, time) as rows in order of time, so that any run of steps is a slice."""
+    return cells.mT.flatten(-2)
 
 
 def by_channel(rows: Tensor, channels: int) -> Tensor:
-    return rows.unflatten(1, (-1, channels)).mT.contiguous()
+    return rows.unflatten(-1, (-1, channels)).mT.contiguous()
+
+
+def random_walk(channels: int, step_size: float) -> Tensor:
+    return pad(torch.eye(channels)[..., None] / step_size, (0, LAGS))
 
 
 def fit(changes: Tensor, known: Tensor) -> Tensor:
@@ -67,26 +76,41 @@ def fit(changes: Tensor, known: Tensor) -> Tensor:
 def _regress(inputs: Tensor, target: Tensor, known: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
     """Ridge regression, reweighted toward least absolute error; and that error."""
     error, count = target, known.sum().clamp(min=1)
-    for _ in range(4):
+    for smallest in _SMALLEST_ERRORS:
         typical = (error.abs() * known).sum() / count + 1e-12
-        weighted = inputs * (known / (error.abs() / typical).clamp(min=0.15))[:, None]
+        weighted = inputs * (known / (error.abs() / typical).clamp(min=smallest))[:, None]
         gram = (weighted.T @ inputs).double()
         gram += gram * ridge / count + 1e-9 * torch.eye(len(gram))
         found = torch.linalg.solve(gram, (weighted.T @ target).double()).float()
         error = target - inputs @ found
-    size = (error.abs() * known).sum() / count + 0.01 * target.abs().mean()
+    change = target.abs().mean()
+    size = ((error.abs() * known).sum() + _IMAGINED_ERRORS * change) / (count + _IMAGINED_ERRORS)
+    size += 0.01 * change  # a tie is never taken for exact, which keeps the solves sound
     # A channel that never moved says nothing of how it will, and must not pin the others.
     return found, size if size > 0 else torch.ones(())
 
 
 def unroll(taps: Tensor, length: int) -> Operators:
-    taps = taps.cpu().double()
+    """The matrices of each prior's `taps` (prior, channel, channel, lag) over `length` steps."""
+    taps = taps.double()
     on_values = pad(taps, (0, 1)) - pad(taps, (1, 0))
-    lag = torch.arange(length)[:, None] - torch.arange(-LAGS - 1, length)
+    time = torch.arange(-LAGS - 1, length, device=taps.device)
+    lag = time[LAGS + 1 :, None] - time
     band = on_values[..., lag.clamp(0, LAGS + 1)] * ((lag >= 0) & (lag <= LAGS + 1))
-    band = band.permute(2, 0, 1, 3).flatten(0, 1)  # (innovation, channel, time)
-    given, whiten = by_time(band[..., : LAGS + 1]).T, by_time(band[..., LAGS + 1 :]).T
-    colour = whiten.inverse()
+    band = band.permute(0, 3, 1, 2, 4).flatten(1, 2)  # (prior, innovation, channel, time)
+    given, whiten = by_time(band[..., : LAGS + 1]).mT, by_time(band[..., LAGS + 1 :]).mT
+    # The inverse of `whiten`: the response to the first step's innovations, shifted to each step.
+    channels = taps.shape[1]
+    mix, response = (
+        whiten[:, :channels, :channels].inverse(),
+        torch.zeros_like(whiten[:, :channels]),
+    )
+    response[..., :channels] = mix
+    for done in range(channels, length * channels, channels):
+        effect = response[..., :done] @ whiten[:, :done, done : done + channels]
+        response[..., done : done + channels] = -effect @ mix
+    rows = [pad(response, (done, -done)) for done in range(0, length * channels, channels)]
+    colour = torch.cat(rows, 1)
     return Operators(*(_tidy(matrix) for matrix in (whiten, colour, -given @ colour)))
 
 

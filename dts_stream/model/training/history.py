@@ -9,12 +9,16 @@ import numpy as np
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.errors import DtsError
 from dts_stream.model.folder import Channel
+from dts_stream.model.group import MOST_CHANNELS
 from dts_stream.model.kinds import straighten
+from dts_stream.model.prior.seasons import DAY_MS
+from dts_stream.model.prior.statistics import Record
 from dts_stream.windows.batch import Series
 
 MAX_CELLS = 8_000_000
 MIN_ROWS = 16
-GROUP = 12
+_LIKENESS_ROWS = 20_000
+_ENOUGH_DAYS, _ENOUGH_ROWS = 14, 4000  # to have seen most of what a device does
 _PIECE = 8192
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
@@ -23,7 +27,11 @@ class History:
     """All series end to end. Every sixth block of rows is held out for validation."""
 
     def __init__(
-        self, series: Sequence[Series], names: Sequence[str], kinds: Mapping[str, ChannelConfig]
+        self,
+        series: Sequence[Series],
+        names: Sequence[str],
+        kinds: Mapping[str, ChannelConfig],
+        step_ms: int,
     ) -> None:
         if unknown := sorted(set(kinds) - set(names)):
             raise DtsError(f"settings name the channel {unknown[0]!r}; the data has {list(names)}")
@@ -45,7 +53,9 @@ class History:
         self.columns = tuple(
             self._clean(index, name, declared[index]) for index, name in enumerate(names)
         )
-        self.steps = len(np.unique(self.step[rows]))  # series side by side count once
+        days = len(np.unique(self.step[rows])) * step_ms / DAY_MS  # series side by side count once
+        self.step_ms = step_ms
+        self.experience = min(days / _ENOUGH_DAYS, len(rows) / _ENOUGH_ROWS, 1.0)
         block = np.clip(len(rows) // 48, 2, 256)
         self.held_out = np.zeros(len(self.values), bool)
         self.held_out[rows] = (len(rows) - 1 - np.arange(len(rows))) // block % 6 == 0
@@ -57,6 +67,7 @@ class History:
         count: int,
         span: range,
         held_out: bool = False,
+        members: list[int] | None = None,
         whole: bool = False,
         shift: np.ndarray | int = 0,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -72,25 +83,35 @@ class History:
         wanted = (anchor + shift)[:, None] + np.array(span)
         index = wanted.clip(0, len(self.values) - 1)
         inside = (index == wanted) & (self.piece[index] == self.piece[anchor, None])
-        values = self.values[index]
+        values = self.values[index] if members is None else self.values[index[..., None], members]
         values[~inside] = np.nan
         start = self.step[anchor] + shift + span.start
         return values, start, inside & (self.held_out[index] == held_out)
 
+    def record(self, members: list[int]) -> tuple[Record, np.ndarray, np.ndarray]:
+        """These channels' rows, centres and scales."""
+        centre, scale = np.array(
+            [(self.columns[n].centre, self.columns[n].scale) for n in members]
+        ).T
+        record = Record(self.values[:, members], self.step, self.piece, self.keys, ~self.held_out)
+        return record, centre, scale
+
     def groups(self) -> tuple[tuple[int, ...], ...]:
-        """Channels in groups of at most GROUP that move together, so that cost stays linear."""
+        """Channels in groups that move together: the likest pairs are joined first."""
         count = len(self.columns)
-        changes = np.sign(np.nan_to_num(np.diff(self.values[-20_000:], axis=0)))
+        limit = -(-count // -(-count // MOST_CHANNELS))
+        changes = np.sign(np.nan_to_num(np.diff(self.values[-_LIKENESS_ROWS:], axis=0))).astype("f")
         changes /= np.linalg.norm(changes, axis=0) + 1e-9
-        likeness = np.square(changes.T @ changes)
-        limit = -(-count // -(-count // GROUP))
-        groups = [[channel] for channel in range(count)]
-        for pair in np.argsort(-likeness, axis=None, kind="stable"):
-            one, other = (next(g for g in groups if n in g) for n in divmod(int(pair), count))
+        pairs = np.array(np.triu_indices(count, 1))
+        order = np.argsort(-np.square(changes.T @ changes)[*pairs], kind="stable")
+        group_of = [[channel] for channel in range(count)]
+        for first, second in zip(*pairs[:, order].tolist(), strict=True):
+            one, other = group_of[first], group_of[second]
             if one is not other and len(one) + len(other) <= limit:
                 one += other
-                groups.remove(other)
-        return tuple(tuple(sorted(group)) for group in groups)
+                for channel in other:
+                    group_of[channel] = one
+        return tuple(sorted({tuple(sorted(group)) for group in group_of}))
 
     def _clean(self, index: int, name: str, declared: ChannelConfig) -> Channel:
         """Blank the channel's wild outliers, and find its scaler."""

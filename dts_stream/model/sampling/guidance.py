@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dts_stream.model.diffusion import add_noise
-from dts_stream.model.prior import Operators, by_channel, by_time
-from dts_stream.model.unknowns import Unknowns
+from dts_stream.model.prior.autoregression import Operators, by_channel, by_time
+from dts_stream.model.sampling.diffusion import add_noise
+from dts_stream.model.sampling.unknowns import Unknowns
+from dts_stream.model.tensors import transform
 
 
 class PriorGuidance:
@@ -20,37 +21,51 @@ class PriorGuidance:
     (batch, channel, time) outside, and rows inside.
     """
 
-    def __init__(self, prior: Operators, sigma: Tensor, observed: Tensor) -> None:
-        """`sigma` is the size of each cell's innovation."""
+    def __init__(
+        self, prior: Operators, sigma: Tensor, observed: Tensor, most: int | None = None
+    ) -> None:
+        """`sigma` is the size of each cell's innovation. `observed` covers the first steps only.
+
+        Given the `most` cells that any window lacks before its last measurement, no shape depends
+        on the data.
+        """
         self.channels, self.sigma, observed = sigma.shape[1], by_time(sigma), by_time(observed)
-        place = torch.arange(observed.shape[1], dtype=torch.float32, device=sigma.device)
-        reach = (observed.view(torch.uint8) * (place // self.channels + 1)).amax(1) * self.channels
-        self.live = (reach[:, None] - place).clamp_(0, 1)
+        place = torch.arange(self.sigma.shape[1], dtype=torch.float32, device=sigma.device)
         # No window ends before the cell `first`, and none has a measurement from `stop` on.
-        self.first, self.stop = first, stop = torch.stack(reach.aminmax()).long().tolist()
-        self.whiten, self.dead = prior.whiten[:stop, :stop], 1 - self.live[:, first:]
-        self.push, self.colour = prior.whiten[:stop, first:], prior.colour[first:, first:]
-        self.weight = self.live[:, :stop] / self.sigma[:, :stop].square()
-        missing = self.live[:, :stop] - observed[:, :stop].view(torch.uint8)
-        self.unknowns = Unknowns(missing, self.whiten, self.weight, self.channels)
+        self.stop = stop = observed.shape[1]
+        ends = (observed.view(torch.uint8) * (place[:stop] // self.channels + 1)).amax(1)
+        self.first = first = int(ends.min()) * self.channels if most is None else 0
+        live = (ends[:, None] * self.channels - place).clamp_(0, 1)
+        self.live, self.dead = live[:, :stop], 1 - live[:, first:]
+        self.whiten, self.push = prior.whiten[:, :stop, :stop], prior.whiten[:, :stop, first:]
+        self.colour = prior.colour[:, first:, first:]
+        self.weight = self.live / self.sigma[:, :stop].square()
+        missing = self.live - observed.view(torch.uint8)
+        self.unknowns = Unknowns(missing, prior.whiten, self.weight, self.channels, most)
 
     def guide(self, prediction: Tensor, start: Tensor) -> Tensor:
         """The correction. `start` holds the measurements, and any guess between."""
-        error = by_time((start - prediction)[..., : self.stop // self.channels])
+        error = self._rows(start - prediction)
         if torch.is_grad_enabled():
             # From the solution a further step is zero, but has the solution's gradient in sigma.
             with torch.no_grad():
-                step = self._step(error)
+                step = self._newton_step(error)
             error = error - step
-        return self._run_on(error - self._step(error))
+        return self._run_on(error - self._newton_step(error))
 
     @torch.no_grad()
     def deviation(self) -> Tensor:
-        """Each missing cell's standard deviation, nearly: a last gap's ignores earlier gaps."""
+        """Each missing cell's posterior deviation, nearly: a last gap's ignores earlier gaps."""
         shocks = self.sigma[:, self.first :].square() * self.dead
-        variance = pad(shocks @ self.colour.square(), (self.first, 0))
+        variance = pad(transform(shocks, self.colour.square()), (self.first, 0))
         variance[:, : self.stop] += self.unknowns.variance()
         return by_channel(variance.sqrt_(), self.channels)
+
+    @torch.no_grad()
+    def left_out_error(self, departure: Tensor) -> Tensor:
+        """Each cell of a departure from the prior's mean, less what all the others imply of it."""
+        precision = transform(self.weight, self.whiten.square().mT) + 1e-30
+        return by_channel(self._gradient(self._rows(departure)) / precision, self.channels)
 
     @torch.no_grad()
     def noise(self, white: Tensor) -> Tensor:
@@ -59,18 +74,23 @@ class PriorGuidance:
         inner = self.unknowns.solve(white[:, : self.stop], half=True)
         return self._run_on(inner, (white * self.sigma)[:, self.first :])
 
+    def _rows(self, cells: Tensor) -> Tensor:
+        return by_time(cells[..., : self.stop // self.channels])
+
     def _run_on(self, departure: Tensor, shocks: Tensor | float = 0) -> Tensor:
         """Carry a departure from the prior's mean on past the last measurement."""
-        departure = departure * self.live[:, : self.stop]
-        carried = (shocks - departure @ self.push) * self.dead @ self.colour
-        whole = pad(departure, (0, self.live.shape[1] - self.stop)) + pad(carried, (self.first, 0))
+        departure = departure * self.live
+        carried = transform((shocks - transform(departure, self.push)) * self.dead, self.colour)
+        whole = pad(departure, (0, self.sigma.shape[1] - self.stop)) + pad(carried, (self.first, 0))
         return by_channel(whole, self.channels)
 
-    def _step(self, error: Tensor) -> Tensor:
-        """Newton's step on the missing cells."""
+    def _gradient(self, departure: Tensor) -> Tensor:
+        return transform(transform(departure, self.whiten) * self.weight, self.whiten.mT)
+
+    def _newton_step(self, error: Tensor) -> Tensor:
         if not self.unknowns:
             return torch.zeros_like(error)
-        return self.unknowns.solve(error @ self.whiten * self.weight @ self.whiten.T)
+        return self.unknowns.solve(self._gradient(error))
 
 
 class GradientGuidance:

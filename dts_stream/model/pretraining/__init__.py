@@ -1,0 +1,1 @@
+"""Making the base model, from a folder of tables and synthetic series."""

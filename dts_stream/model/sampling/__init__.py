@@ -1,0 +1,1 @@
+"""The noise schedule, the sampler and reconstruction guidance."""

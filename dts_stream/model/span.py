@@ -1,0 +1,15 @@
+"""The stretch of a series that the default model sees at once, in steps.
+
+    |<-- PAST -->|<- LEAD ->|<- WINDOW ->|<- MARGIN ->|<- AHEAD ->|
+                 |<------------- LIVE --------------->|
+                 |<------------------- CORE --------------------->|
+
+The core is denoised. Its LIVE steps may have measurements. Its last AHEAD never do, and hold the
+forecast.
+"""
+
+PAST, LEAD, WINDOW, MARGIN, AHEAD = 144, 8, 32, 16, 16
+LIVE = LEAD + WINDOW + MARGIN
+CORE = LIVE + AHEAD
+SPAN = PAST + CORE
+FAR = 48  # the longest horizon that one pass forecasts, with the core's last steps as the future
