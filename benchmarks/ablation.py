@@ -18,12 +18,14 @@ import dts_stream
 from benchmarks.accuracy import score, summary
 from benchmarks.sensors import Trial, read
 from dts_stream import Model
+from dts_stream.config.windows import WindowConfig
 from dts_stream.model.estimate import Z90
 from dts_stream.model.network.head import Quantiles, ResidualHead
 from dts_stream.model.network.volatility import Volatility
 from dts_stream.model.sampling.guidance import PriorGuidance
+from dts_stream.windows.batch import Layout
 
-_PATHS, _MEDIAN_OF = 99, 9
+_PATHS, _MEDIAN_OF = 19, 9  # the lowest and highest of 19 are their 5% and 95% quantiles
 
 
 def no_network() -> AbstractContextManager:
@@ -63,13 +65,16 @@ def samples(model: Model, trial: Trial) -> list[tuple[float, float]]:
 
     The cover is that of their central 90%, exactly as they are drawn.
     """
-    names, figures = list(trial.tested), []
+    imputer, figures = model.imputer, []
+    layout = Layout.of(WindowConfig(), imputer.info.context)
+    first = np.arange(0, len(trial.tested) - layout.span, layout.window)
+    rows = first[:, None] + np.arange(layout.span)
+    start = (trial.tested.index[0] - pd.Timestamp(0)) // model.step + first + layout.context
     for hidden in trial.hidden.values():
-        gappy = trial.tested.mask(hidden)
-        paths = model.paths(gappy, gappy.index[0], len(gappy), _PATHS)
-        drawn = paths[names].to_numpy().reshape(_PATHS, *gappy.shape)
-        truth, filled = trial.tested.where(hidden).to_numpy(), model.fill(gappy)[names].to_numpy()
-        scored = ~np.isnan(truth + filled)
+        gappy = trial.tested.mask(hidden).to_numpy()[rows]
+        truth = trial.tested.where(hidden).to_numpy()[rows[:, layout.own]]
+        drawn = imputer.paths(gappy, start, layout.own, _PATHS).swapaxes(0, 1)
+        filled, scored = imputer.impute(gappy, start, layout.own).value, ~np.isnan(truth)
         lo, hi = np.quantile(drawn, [0.05, 0.95], axis=0, method="weibull")
         errors = np.abs(np.stack([np.median(drawn[:_MEDIAN_OF], axis=0), filled]) - truth)
         median, default = (errors / trial.history.std().to_numpy())[:, scored].sum(axis=1)

@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from dts_stream.config.channels import ChannelConfig
 from dts_stream.formats.files.dataset import read_file
 from dts_stream.formats.files.options import ReadOptions
+from dts_stream.model.kinds import straighten
 
 HORIZON = 12
 _TRAINED, _TESTED_FROM, _MOST_TESTED = 0.6, 0.8, 3456
@@ -63,7 +65,11 @@ def read(path: Path) -> pd.DataFrame:
     options, rows = next(known, (ReadOptions(), 0))
     data = read_file(path, options)
     grid = data.grid
-    frame = pd.DataFrame(grid.values, pd.to_datetime(grid.time_ms, unit="ms"), list(data.channels))
+    # Unwrapped, so that 359 degrees is near 1 for the line and in the scores too.
+    angles = [data.kinds.get(name, ChannelConfig()) for name in data.channels]
+    angles = [kind if kind.kind == "angle" else ChannelConfig() for kind in angles]
+    values = straighten(grid.values[None], angles)[0]
+    frame = pd.DataFrame(values, pd.to_datetime(grid.time_ms, unit="ms"), list(data.channels))
     return frame.asfreq(pd.Timedelta(milliseconds=grid.step_ms)).rename_axis("time")[-rows:]
 
 

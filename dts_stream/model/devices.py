@@ -22,8 +22,7 @@ from dts_stream.errors import DtsError
 log = logging.getLogger(__name__)
 
 # Spans times channels in one pass: few enough to stay in a CPU's cache, enough to fill a GPU.
-_CHUNK_ROWS = {"cpu": 1536, "cuda": 16_384}
-_FEEDERS = 4  # threads that copy to and from a GPU while it works on another one's batch
+_CHUNK_ROWS = {"cpu": 1536, "cuda": 32_768}
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -58,27 +57,10 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def to_device(array: np.ndarray, device: str) -> torch.Tensor:
-    """A GPU is given it through pinned memory, from which it copies with no wait for the host."""
-    if device == "cpu":
-        return torch.from_numpy(np.require(array, requirements="W"))
-    kind = getattr(torch, array.dtype.name)
-    pinned = torch.empty(array.shape, dtype=kind, pin_memory=True)
-    np.copyto(pinned.numpy(), array)
-    return pinned.to(device, non_blocking=True)
-
-
-def to_host(tensor: torch.Tensor) -> np.ndarray:
-    pinned = not tensor.is_cpu
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
-    return host.copy_(tensor).numpy()
-
-
 def chunk_size(device: str, count: int, channels: int) -> int:
     """The number of spans in a pass, so that each thread gets an even share of `count`."""
     most = _CHUNK_ROWS[torch.device(device).type] // max(channels, 4)
-    # A GPU is quickest on whole batches, however many threads feed it.
-    ways = max(min(_threads(device), count * 8 // most), 1) if device == "cpu" else 1
+    ways = max(min(_threads(device), count * 8 // most), 1)
     return math.ceil(count / (math.ceil(count / most / ways) * ways)) if count else 1
 
 
@@ -98,8 +80,7 @@ def keep_freed_memory() -> None:
 
 def _threads(device: torch.device | str) -> int:
     """As many as torch is allowed, which `OMP_NUM_THREADS` sets."""
-    allowed = torch.get_num_threads()
-    return allowed if torch.device(device).type == "cpu" else min(allowed, _FEEDERS)
+    return torch.get_num_threads() if torch.device(device).type == "cpu" else 1
 
 
 @contextmanager
@@ -108,12 +89,12 @@ def cores(device: torch.device | str) -> Iterator[Callable[..., Iterator[Any]]]:
     if (allowed := _threads(device)) == 1:
         yield map
         return
-    pool, before = _pool(allowed, os.getpid()), torch.get_num_threads()
+    pool = _pool(allowed, os.getpid())
     torch.set_num_threads(1)
     try:
         yield lambda work, items: pool.map(work, items) if len(items) > 1 else map(work, items)
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(allowed)
 
 
 @cache

@@ -23,8 +23,6 @@ from dts_stream.model.devices import (
     keep_freed_memory,
     pick_device,
     seeded,
-    to_device,
-    to_host,
 )
 from dts_stream.model.estimate import Estimate
 from dts_stream.model.folder import BASE, ModelInfo, Reader
@@ -212,10 +210,10 @@ class Imputer:
         """
         lead = self.model.span - self.model.length + place.start
         spans = _cut(values, at - lead, at - lead + self.model.span - self.model.ahead)
-        given = to_device(np.asarray(spans, np.float64), self.device).mT
+        given = torch.from_numpy(np.require(spans, np.float64, "W")).to(self.device).mT
         batch = given.new_empty(*given.shape[:2], self.model.span)
         batch[..., : given.shape[2]], batch[..., given.shape[2] :] = given, torch.nan
-        return spans, batch, to_device(start - lead, self.device)
+        return spans, batch, torch.tensor(start - lead, device=self.device)
 
     def _noise(self, spans: np.ndarray, number: int = 0) -> Noise:
         """Seeded by the model and each span's own values, so neighbours and retries change none."""
@@ -249,11 +247,11 @@ class Imputer:
             else:
                 results = self.model.estimate(batch, first, places, parts, self._noise(spans))
             for whole, result in zip(wholes, results, strict=True):
-                whole.bands[:, rows] = to_host(result.bands.mT)
-                whole.strength[rows] = to_host(result.strength)
-                whole.residual[rows] = to_host(result.residual)
+                whole.bands[:, rows] = result.bands.mT.contiguous().cpu().numpy()
+                whole.strength[rows] = result.strength.cpu().numpy()
+                whole.residual[rows] = result.residual.cpu().numpy()
                 if whole.parts is not None and result.parts is not None:
-                    whole.parts[rows, ..., :2] = to_host(result.parts.permute(1, 3, 2, 0))
+                    whole.parts[rows, ..., :2] = result.parts.permute(1, 3, 2, 0).cpu().numpy()
 
         self._in_chunks(count, work)
         return wholes

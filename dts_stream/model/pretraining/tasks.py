@@ -16,7 +16,7 @@ from dts_stream.windows.gaps import straight_line
 LATER = 1536  # rows to draw spans from
 MIN_ROWS = 3 * SPAN
 _LONGEST_HISTORY, _FITTED_ROWS = 6656, 4096  # with LATER, the first makes a quick FFT
-# Half of the tasks are real. More would have the network learn a small corpus by heart.
+# The share of real tasks. The rest keep the network from learning a small corpus by heart.
 _REAL = 0.55
 _STRIDES = (1, 1, 1, 1, 1, 1, 2, 2, 3, 4, 6, 12)
 
