@@ -12,10 +12,10 @@ from contextlib import closing
 from typing import Any
 
 import psutil
+from dts_stream.stream.commits import read_commit
 
 from benchmarks.traffic import Rig
 from dts_stream.stream import clients
-from dts_stream.stream.commits import read_commit
 
 WARM_STEPS = 96
 

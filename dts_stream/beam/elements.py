@@ -1,75 +1,30 @@
-"""What flows between the transforms. Whatever a runner shuffles or stores is versioned bytes."""
+"""What flows from the windows to the output. A runner may shuffle any of it."""
 
-from typing import TypeVar
-
+import apache_beam as beam
 import msgspec
 
-from dts_stream.errors import DtsError
-from dts_stream.formats.decode import Record
 from dts_stream.formats.encode import Message
+from dts_stream.state.packing import pack, unpack
+from dts_stream.stream.roots import Root
+from dts_stream.stream.slices import Batch, plain
 from dts_stream.windows.readings import Ready
-from dts_stream.windows.track import Tombstone
-
-VERSION = 1
-
-T = TypeVar("T")
-Offsets = dict[int, int]  # by partition
 
 
-def pack(value: msgspec.Struct) -> bytes:
-    return bytes([VERSION]) + msgspec.msgpack.encode(value)
+class Ticket(msgspec.Struct, array_like=True):
+    """Numbers a shard's work. A root is committed once all the tickets up to its own are in."""
 
-
-def unpack(blob: bytes, kind: type[T]) -> T:
-    if blob[0] != VERSION:
-        raise DtsError(f"the saved state is of version {blob[0]}; start without the savepoint")
-    return msgspec.msgpack.decode(memoryview(blob)[1:], type=kind)
-
-
-class Barrier(msgspec.Struct, frozen=True):
-    """Asks every shard to send all that is due, so that these offsets can be committed."""
-
-    number: int
-    first: Offsets  # where this run began to read
-    reached: Offsets
-    flushed: bool
-    since_ms: int
-
-
-class Stamp(msgspec.Struct, frozen=True):
-    """What the source says about a batch of records."""
-
-    read_ms: float
-    caught_up: bool
-    number: int | None = None  # where batches have an order, which a shuffle need not keep
-    rebuild: list[int] | None = None  # their output went out before, from a windower of this shape
-    flush: bool = False
-    barrier: Barrier | None = None
-
-
-class Batch(msgspec.Struct):
-    stamp: Stamp
-    records: list[Record]
-    tombstones: dict[str, Tombstone | None] = {}
-
-
-class Progress(msgspec.Struct):
-    """One shard's answer to a barrier."""
-
-    barrier: Barrier
     shard: int
-    shards: int
-    shape: list[int]
-    oldest_ms: int | None  # the lowest Kafka time among the records that it still needs
-    expired: dict[str, Tombstone | None]
+    number: int
+    root: Root | None = None
 
 
 class Work(msgspec.Struct):
-    """What a shard lets go of. Progress rides behind the output that it vouches for."""
+    """What a shard lets go of."""
 
     ready: Ready | None = None
     dead_letters: list[Message] = []
-    progress: Progress | None = None
+    ticket: Ticket | None = None  # only where the job commits
+    shard: str = ""  # by which this process can tell it of windows that the model failed on
 
 
 class Output(msgspec.Struct):
@@ -78,4 +33,20 @@ class Output(msgspec.Struct):
     windows: list[Message]
     dead_letters: list[Message] = []
     due_ms: list[float] = []
-    progress: list[Progress] = []
+    tickets: list[Ticket] = []
+
+
+class _BatchCoder(beam.coders.Coder):
+    """Beam weighs elements by encoding them, which for a batch costs as much as decoding it."""
+
+    def encode(self, batch: Batch) -> bytes:
+        return pack(Batch(batch.stamp, plain(batch.records)))
+
+    def decode(self, blob: bytes) -> Batch:
+        return unpack(blob, Batch)
+
+    def estimate_size(self, batch: Batch) -> int:
+        return sum(len(record.value or b"") for record in batch.records)
+
+
+beam.coders.registry.register_coder(Batch, _BatchCoder)

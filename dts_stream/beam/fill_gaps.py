@@ -4,6 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import apache_beam as beam
@@ -12,14 +13,17 @@ import numpy as np
 from apache_beam.ml.inference.base import RunInference
 from apache_beam.transforms.window import GlobalWindows, TimestampedValue
 
-from dts_stream.beam.elements import Batch, Output, Stamp
+from dts_stream.beam.elements import Output
 from dts_stream.beam.inference import Handler
-from dts_stream.beam.windowing import Order, Route, Window
+from dts_stream.beam.kafka_read import source_of
+from dts_stream.beam.routing import Route, WindowAll
+from dts_stream.beam.windowing import Window
 from dts_stream.beam.worker import now_ms
 from dts_stream.config import Config, load_config
 from dts_stream.errors import DtsError
 from dts_stream.formats.decode import Record
 from dts_stream.monitoring import metrics
+from dts_stream.stream.slices import Batch, Stamp
 
 SHARDS = 8
 MAX_SHARDS = 1024
@@ -62,9 +66,9 @@ class FillGaps(beam.PTransform):
         return self._giving("kafka")
 
     def expand(self, messages: beam.PCollection) -> Any:
-        settings = self._model, self._config, self._shards
-        batches, from_kafka = messages, messages.element_type is Batch
-        if not from_kafka:
+        settings, source = (self._model, self._config, self._shards), source_of(messages)
+        batches = messages
+        if not source:
             batches = (
                 messages
                 | "Global" >> beam.WindowInto(GlobalWindows())
@@ -73,13 +77,13 @@ class FillGaps(beam.PTransform):
                 | "Stamp" >> beam.Map(_as_batch)
             )
         slices = batches | "Route" >> beam.ParDo(Route(*settings))
-        if messages.is_bounded and not from_kafka:
-            slices = slices | beam.GroupByKey() | "Order" >> beam.ParDo(Order(*settings))
-        output = (
-            slices
-            | "Window" >> beam.ParDo(Window(*settings, bounded=messages.is_bounded))
-            | "Infer" >> RunInference(Handler(self._model, self._config)).with_output_types(Output)
-        )
+        if messages.is_bounded and not source:
+            work = slices | beam.GroupByKey() | "Window" >> beam.ParDo(WindowAll(*settings))
+        else:
+            group = source.config if source and self._gives == "kafka" else None
+            work = slices | "Window" >> beam.ParDo(Window(*settings, messages.is_bounded, group))
+        handler = Handler(self._model, self._config)
+        output = work | "Infer" >> RunInference(handler).with_output_types(Output)
         if self._gives == "kafka":
             return output
         windows = output | "Windows" >> beam.FlatMap(_windows).with_output_types(dict)
@@ -99,14 +103,18 @@ def _as_record(message: Any, timestamp: Any = beam.DoFn.TimestampParam) -> tuple
     if type(message) is tuple and len(message) == 2:
         key, message = message
         key = key if key is None or isinstance(key, bytes) else _utf8(key)
-    if isinstance(message, str):
-        message = _utf8(message)
-    elif not isinstance(message, bytes | None):
-        try:
-            message = _to_json(message._asdict() if hasattr(message, "_asdict") else message)
-        except (TypeError, ValueError, OverflowError, RecursionError):
-            message = _utf8(message)  # which is no JSON, and so becomes a dead letter
-    return Record(message, key), not 0 < float(timestamp) < time.time() - BEHIND_S
+    stamped_ms = int(float(timestamp) * 1000) if 0 < float(timestamp) <= time.time() else None
+    recent = not stamped_ms or stamped_ms >= now_ms() - BEHIND_S * 1000
+    return Record(as_bytes(message), key, stamped_ms), recent
+
+
+def as_bytes(message: Any) -> bytes | None:
+    if isinstance(message, bytes | None):
+        return message
+    if not isinstance(message, str):
+        with suppress(TypeError, ValueError, OverflowError, RecursionError):
+            return _to_json(message._asdict() if hasattr(message, "_asdict") else message)
+    return _utf8(message)  # if that is no JSON, it becomes a dead letter
 
 
 def _utf8(value: object) -> bytes:
@@ -129,7 +137,7 @@ _to_json = msgspec.json.Encoder(enc_hook=_plain).encode
 
 def _as_batch(gathered: Sequence[tuple[Record, bool]]) -> Batch:
     records, recent = zip(*gathered, strict=True)
-    return Batch(Stamp(now_ms(), caught_up=recent[-1]), list(records))
+    return Batch(Stamp(now_ms(), recent[-1]), list(records))
 
 
 def _windows(output: Output) -> Iterator[TimestampedValue]:
@@ -140,6 +148,6 @@ def _windows(output: Output) -> Iterator[TimestampedValue]:
 
 
 def _letters(output: Output) -> Iterator[TimestampedValue]:
-    for key, value, headers in output.dead_letters:
+    for key, value, headers, _ in output.dead_letters:
         reason = dict(headers or ())["reason"].decode()
         yield TimestampedValue({"reason": reason, "key": key, "value": value}, time.time())

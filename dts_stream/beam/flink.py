@@ -60,7 +60,8 @@ def split_options(args: Sequence[str], endless: bool) -> tuple[dict[str, Any], l
         # With checkpoints Beam keeps its sources open, and the job would never end. A bounded run
         # recovers from the group's commits instead.
         known.checkpointing_interval = None
-    return vars(known), rest
+    # Steps that an earlier release had and this one lacks go on from the group's commits instead.
+    return vars(known) | {"allow_non_restored_state": bool(known.savepoint_path)}, rest
 
 
 class FlinkRunner(PipelineRunner):
@@ -111,6 +112,7 @@ def _settings(values: dict[str, Any], folder: Path) -> dict[str, str]:
         }
         if values["savepoint_path"]:  # Beam passes it on only to a cluster
             settings["execution.state-recovery.path"] = values["savepoint_path"]
+            settings["execution.state-recovery.ignore-unclaimed-state"] = "true"
     for pair in values["flink_conf"] or ():
         key, equals, value = pair.partition("=")
         if not equals:

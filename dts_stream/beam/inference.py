@@ -3,6 +3,7 @@
 import atexit
 import functools
 import gc
+import threading
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,34 @@ from dts_stream.beam.worker import read_bytes, serve_metrics
 from dts_stream.config import Config
 from dts_stream.monitoring import metrics
 from dts_stream.stream import steps
-from dts_stream.windows.readings import Ready
+from dts_stream.windows.readings import Heading, Ready
+from dts_stream.windows.windower import MOST_RETRIES
 
 if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
 
 BATCH_WINDOWS = 256
+
+
+class _Failures:
+    """A pipeline has no way back, so a shard in this process fetches the windows to try again."""
+
+    def __init__(self) -> None:
+        self._by_shard: dict[str, list[Heading]] = {}
+        self._lock = threading.Lock()
+
+    def give(self, shard: str, failed: Iterable[Heading]) -> None:
+        with self._lock:
+            waiting = self._by_shard.setdefault(shard, [])
+            waiting += failed
+            del waiting[MOST_RETRIES:]
+
+    def take(self, shard: str) -> list[Heading]:
+        with self._lock:
+            return self._by_shard.pop(shard, [])
+
+
+failures = _Failures()
 
 
 class Handler(ModelHandler[Work, Output, Any]):
@@ -45,11 +68,15 @@ class Handler(ModelHandler[Work, Output, Any]):
         output = Output(
             [],
             dead_letters=[letter for work in batch for letter in work.dead_letters],
-            progress=[work.progress for work in batch if work.progress],
+            tickets=[work.ticket for work in batch if work.ticket],
         )
         if parts := [work.ready for work in batch if work.ready]:
             ready = Ready.concat(parts)
-            output.windows, output.due_ms = steps.process(model, ready, self._config), ready.due_ms
+            output.windows, failed = steps.process(model, ready, self._config)
+            output.due_ms = [heading.due_ms for heading in ready.headings]
+            for work in batch if failed else ():
+                if work.ready and work.shard:
+                    failures.give(work.shard, set(failed).intersection(work.ready.headings))
         return [output]
 
     def get_num_bytes(self, batch: Sequence[Work]) -> int:

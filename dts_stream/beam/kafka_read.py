@@ -1,38 +1,48 @@
-"""`ReadFromKafka`: a splittable DoFn on kafka-python, which needs no Java expansion service."""
+"""`ReadFromKafka`: splittable DoFns on kafka-python, which need no Java expansion service."""
 
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import apache_beam as beam
+import msgspec
 from apache_beam.io.iobase import RestrictionProgress, RestrictionTracker
 from apache_beam.io.watermark_estimators import WalltimeWatermarkEstimator
 from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner, DirectRunner
 from apache_beam.transforms.window import TimestampedValue
 from apache_beam.utils.timestamp import Duration
+from kafka.errors import KafkaError
 
-from dts_stream.beam.elements import Batch, pack, unpack
 from dts_stream.beam.reader import Cursor, Reader
 from dts_stream.beam.worker import Parking, serve_metrics
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
+from dts_stream.state.packing import pack, unpack
+from dts_stream.stream import clients, topics
+from dts_stream.stream.group import Group
+from dts_stream.stream.slices import Batch, Position
+from dts_stream.stream.source import numbered
 
 BUNDLE_BATCHES = 4  # a runner holds a bundle's output until the bundle ends
 IDLE_S = 0.05
+DISCOVER_S = 10.0  # between two looks for new partitions
 
 
 class ReadFromKafka(beam.PTransform):
     """Reads `input.topic` for `FillGaps`, from the group's last commit or the earliest offset.
 
-    One reader merges all partitions by time, so that a series spread over several is filled
-    rightly. With `until_end` it stops at the end offsets that it finds when it starts.
+    Each partition has a reader of its own. With `until_end` they stop at the end offsets that the
+    job finds when it starts.
     """
 
     def __init__(self, config: Config, until_end: bool = False) -> None:
         super().__init__()
-        self._config, self._until_end = config, until_end
+        self.config, self._until_end = config, until_end
 
     def expand(self, begin: Any) -> beam.PCollection:
+        listing: type[_ListFn] = _ListFn if self._until_end else _ListForeverFn
         read: type[_ReadAllFn] = _ReadFn if self._until_end else _ReadForeverFn
         if isinstance(begin.pipeline.runner, DirectRunner | BundleBasedDirectRunner):
             if not self._until_end:
@@ -40,12 +50,25 @@ class ReadFromKafka(beam.PTransform):
             read = _ReadAllFn
         return (
             begin
-            | beam.Impulse()
-            | "Read" >> beam.ParDo(read(self._config, self._until_end)).with_output_types(Batch)
+            | "Begin" >> beam.Impulse()
+            | "List" >> beam.ParDo(listing(self.config, self._until_end)).with_output_types(bytes)
+            | "Spread" >> beam.Reshuffle()
+            | "Poll" >> beam.ParDo(read(self.config)).with_output_types(Batch)
         )
 
 
-_readers: Parking[Reader] = Parking(Reader.close)
+def source_of(collection: beam.PCollection) -> ReadFromKafka | None:
+    """The reader that a collection comes from, through any steps of a user's own."""
+    step = collection.producer
+    while step:
+        if isinstance(step.transform, ReadFromKafka):
+            return step.transform
+        step = step.parent
+    inputs = (each for each in collection.producer.inputs if isinstance(each, beam.PCollection))
+    return next(filter(None, map(source_of, inputs)), None)
+
+
+_readers: Parking[Reader] = Parking(lambda reader: reader.close())
 
 
 class _Tracker(RestrictionTracker):
@@ -76,12 +99,12 @@ class _Tracker(RestrictionTracker):
         return RestrictionProgress(completed=0, remaining=1)
 
     def is_bounded(self) -> bool:
-        return unpack(self._cursor, Cursor).ends is not None
+        return unpack(self._cursor, Cursor).end is not None
 
 
 class _Cursors(beam.RestrictionProvider):
     def initial_restriction(self, element: bytes) -> bytes:
-        return pack(Cursor())
+        return element or pack(Cursor())
 
     def create_tracker(self, cursor: bytes) -> _Tracker:
         return _Tracker(cursor)
@@ -97,17 +120,61 @@ _tracker = beam.DoFn.RestrictionParam(_Cursors())
 _watermark = beam.DoFn.WatermarkEstimatorParam(WalltimeWatermarkEstimator.default_provider())
 
 
-class _ReadAllFn(beam.DoFn):
-    """Reads in one go, for the default runner, which cannot pause a splittable DoFn."""
+class _ListFn(beam.DoFn):
+    """Gives a cursor for each partition."""
 
     def __init__(self, config: Config, until_end: bool) -> None:
         self._config, self._until_end = config, until_end
 
+    def process(self, _: bytes) -> Iterator[Any]:
+        yield from map(pack, self._first_cursors())
+
+    def _first_cursors(self) -> list[Cursor]:
+        config, topic, run = self._config, self._config.input.topic, uuid.uuid4().hex
+        topics.prepare_input(config)
+        with closing(Group(config)) as group, closing(clients.consumer(config.kafka)) as consumer:
+            origin, ends = group.origin(), numbered(clients.end_offsets(consumer, topic))
+        stops = ends if self._until_end else {}
+        return [
+            Cursor(
+                topic, n, len(ends), run, origin.starts.get(n, Position()), stops.get(n), origin.ref
+            )
+            for n in sorted(ends)
+        ]
+
+
+class _ListForeverFn(_ListFn):
+    """Its own cursor is the last that it gave."""
+
+    @beam.DoFn.unbounded_per_element()
+    def process(self, _: bytes, tracker: Any = _tracker, watermark: Any = _watermark) -> Any:
+        last = unpack(tracker.current_restriction(), Cursor)
+        if last.done:
+            return
+        new = self._further_cursors(last) if last.run else self._first_cursors()
+        if tracker.try_claim(pack(new[-1] if new else last)):
+            yield from (TimestampedValue(pack(cursor), time.time()) for cursor in new)
+            tracker.defer_remainder(Duration(DISCOVER_S))
+
+    def _further_cursors(self, last: Cursor) -> list[Cursor]:
+        count = 0
+        with suppress(KafkaError), closing(clients.admin(self._config.kafka)) as admin:
+            count = clients.identify(admin, last.topic)[1]
+        blank = msgspec.structs.replace(last, partitions=count, at=Position(), seen=None)
+        return [msgspec.structs.replace(blank, partition=n) for n in range(last.partitions, count)]
+
+
+class _ReadAllFn(beam.DoFn):
+    """Reads in one go, for the default runner, which cannot pause a splittable DoFn."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
     def setup(self) -> None:
         serve_metrics(self._config)
 
-    def process(self, _: bytes) -> Iterator[Any]:
-        with closing(Reader(self._config, self._until_end, Cursor())) as reader:
+    def process(self, element: bytes) -> Iterator[Any]:
+        with closing(Reader(self._config, unpack(element, Cursor))) as reader:
             while not reader.cursor.done:
                 if batch := reader.read():
                     yield batch
@@ -118,7 +185,7 @@ class _ReadFn(_ReadAllFn):
         cursor = unpack(tracker.current_restriction(), Cursor)
         if cursor.done:
             return
-        reader = _readers.take(cursor.token) or Reader(self._config, self._until_end, cursor)
+        reader = _readers.take(cursor.token) or Reader(self._config, cursor)
         cursor, parked = reader.cursor, False
         try:
             for _batch in range(BUNDLE_BATCHES):

@@ -9,7 +9,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import apache_beam as beam
@@ -25,8 +25,10 @@ from dts_stream.beam.worker import read_bytes, serve_metrics
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.model.folder import read_info
-from dts_stream.stream import clients, steps
-from dts_stream.stream.ledger import state_topic
+from dts_stream.state.memory import MemoryStore
+from dts_stream.stream import steps, topics
+from dts_stream.stream.group import Group
+from dts_stream.stream.roots import Job
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +51,11 @@ def run_pipeline(
             serve_metrics(config)
         # Dataflow's workers are often the only ones that can reach the broker.
         if launch.runner != "dataflow":
-            patience = None if until_end else threading.Event()
-            written = config.output.topic, config.output.dead_letter_topic
-            clients.check_topics(
-                config.kafka, [config.input.topic], written, state_topic(config), patience
-            )
+            topics.prepare_output(config)
+            topics.prepare_input(config, None if until_end else threading.Event())
+            windower = steps.new_windower(config, read_info(model_path, read_bytes), MemoryStore())
+            with closing(Group(config)) as group:
+                group.check(Job.of(config, windower), members=False)
         pipeline | ReadFromKafka(config, until_end) | fill | WriteToKafka(config)
 
 
@@ -115,9 +117,9 @@ class Launch:
                 self._follow(result)
         except KeyboardInterrupt:
             log.info("stopping")
-            logging.getLogger("apache_beam").setLevel(logging.CRITICAL)  # of bundles cut short
             if result:
-                result.cancel()
+                with _one_line_errors(), _level("apache_beam", logging.CRITICAL):
+                    result.cancel()  # which cuts bundles short
             if not self._endless:
                 raise DtsError("stopped before the end of the input") from None
 
@@ -176,21 +178,40 @@ def _is_unforeseen(record: logging.LogRecord) -> bool:
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
     """Beam wraps a worker's error in others, and prints a trace for each connection that closes."""
+    before = threading.excepthook
 
     def hook(failure: Any) -> None:
         if not isinstance(failure.exc_value, grpc.RpcError):
-            threading.__excepthook__(failure)
+            before(failure)
 
-    threading.excepthook = hook
-    # It warns whenever another of the worker's threads keeps it waiting for 0.1 s.
-    logging.getLogger("kafka.net.selector").setLevel(logging.ERROR)
-    for name in ("common", "worker.data_plane"):
-        logging.getLogger(f"apache_beam.runners.{name}").addFilter(_is_unforeseen)
+    with ExitStack() as undo:
+        undo.callback(setattr, threading, "excepthook", before)
+        threading.excepthook = hook
+        # Beam sets the root logger's level, and gives it a handler.
+        undo.callback(setattr, logging.root, "handlers", list(logging.root.handlers))
+        undo.callback(logging.root.setLevel, logging.root.level)
+        # It warns whenever another of the worker's threads keeps it waiting for 0.1 s.
+        undo.enter_context(_level("kafka.net.selector", logging.ERROR))
+        for name in ("common", "worker.data_plane"):
+            logger = logging.getLogger(f"apache_beam.runners.{name}")
+            logger.addFilter(_is_unforeseen)
+            undo.callback(logger.removeFilter, _is_unforeseen)
+        try:
+            yield
+        except (DtsError, RuntimeError) as error:
+            if ours := re.findall(r"DtsError: (.*)", f"{type(error).__name__}: {error}"):
+                raise DtsError(ours[-1].partition(" [while running")[0]) from None
+            raise
+        except KafkaError as error:
+            raise DtsError(f"Kafka failed: {error}") from None
+
+
+@contextmanager
+def _level(name: str, level: int) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    before = logger.level
+    logger.setLevel(level)
     try:
         yield
-    except (DtsError, RuntimeError) as error:
-        if ours := re.findall(r"DtsError: (.*)", f"{type(error).__name__}: {error}"):
-            raise DtsError(ours[-1].partition(" [while running")[0]) from None
-        raise
-    except KafkaError as error:
-        raise DtsError(f"Kafka failed: {error}") from None
+    finally:
+        logger.setLevel(before)

@@ -1,81 +1,61 @@
-"""A topic as numbered batches, from a cursor that any process can go on from."""
+"""One partition as batches, from a cursor that any process can go on from."""
 
 import time
-from contextlib import closing
-from operator import attrgetter
+from contextlib import ExitStack, closing
 
 import msgspec
 from kafka import TopicPartition
 
-from dts_stream.beam.elements import Barrier, Batch, Offsets, Stamp
-from dts_stream.beam.shard import TICK_MS
-from dts_stream.beam.worker import now_ms
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.formats.decode import Record
 from dts_stream.monitoring import metrics
 from dts_stream.stream import clients
-from dts_stream.stream.commits import resume_point
-from dts_stream.stream.ledger import Ledger, state_topic
-from dts_stream.stream.source import ASK_MS, BATCH_RECORDS, POLL_MS, Source
+from dts_stream.stream.group import Group
+from dts_stream.stream.slices import Batch, Position
+from dts_stream.stream.source import ASK_MS, BATCH_BYTES, BATCH_RECORDS, READER, Source
+from dts_stream.windows.pages import Ref
 
-GATHER_S = 0.1
-_FIELDS = attrgetter(*Record._fields)  # the client's own records have many more
+GATHER_S = 0.1  # a batch costs every shard a visit to its state
+HEARTBEAT_S = 1.0  # between an idle reader's batches, which tell the shards that it is idle
+IDLE_POLL_MS = 5  # other partitions' readers may be waiting for the same thread
 
 
 class Cursor(msgspec.Struct):
     """The restriction: all that is needed to read on in another process."""
 
+    topic: str = ""
+    partition: int = 0
+    partitions: int = 0
+    run: str = ""
+    at: Position = Position()
+    end: int | None = None
+    seen: Ref | None = None  # the other run's checkpoint that `at` goes on from
     token: str = ""  # of the parked reader
-    topic: str = ""  # empty until reading begins
-    number: int = 0
-    first: Offsets = {}
-    at: Offsets = {}
-    sent: Offsets | None = None  # while rebuilding, where the earlier run's output reached
-    shape: list[int] = []
-    flushed: bool = False
-    since_ms: int = 0
-    ends: Offsets | None = None
     done: bool = False
 
 
 class Reader:
-    def __init__(self, config: Config, until_end: bool, cursor: Cursor) -> None:
-        kafka, topic = config.kafka, config.input.topic
-        if cursor.topic not in ("", topic):
+    def __init__(self, config: Config, cursor: Cursor) -> None:
+        if cursor.topic != config.input.topic:
             raise DtsError(f"the saved state is of the topic {cursor.topic}; start without it")
-        self._config, self.cursor = config, cursor
-        if not cursor.topic:
-            clients.check_topics(kafka, [topic], compact=state_topic(config))
-        self._consumer = clients.consumer(
-            kafka, group_id=kafka.group, fetch_max_wait_ms=2 * POLL_MS, metadata_max_age_ms=30_000
-        )
-        try:
-            self._begin(until_end)
-        except BaseException:
-            self.close()
-            raise
-        self._caught_up, self._said_ms = False, 0.0
-        self._barrier_ms = now_ms() + min(kafka.commit_s, 1) * 1000
-
-    def _begin(self, until_end: bool) -> None:
-        cursor, topic = self.cursor, self._config.input.topic
-        ends = clients.end_offsets(self._consumer, topic)
-        if not cursor.topic:
-            starts, sent, commit = resume_point(self._consumer, list(ends))
-            cursor.topic, cursor.first, cursor.at = topic, _numbered(starts), _numbered(starts)
-            cursor.sent = _numbered(sent) if commit.shape else None
-            cursor.shape, cursor.flushed = commit.shape, commit.flushed
-            cursor.since_ms = commit.since_ms
-        cursor.ends = (cursor.ends or _numbered(ends)) if until_end else None
-        self._assign()
-
-    def _assign(self) -> None:
-        cursor = self.cursor
-        cursor.at = dict.fromkeys(self._consumer.partitions_for_topic(cursor.topic), 0) | cursor.at
-        starts = {TopicPartition(cursor.topic, number): at for number, at in cursor.at.items()}
-        self._consumer.assign(list(starts))
-        self._source = Source(self._consumer, starts)
+        self.cursor, self._said_at = cursor, 0.0
+        with closing(Group(config)) as group:
+            commit = group.latest()
+            # The job was restored, but another run has had the group since. Its commit holds.
+            if commit and commit.run != cursor.run and commit.checkpoint != cursor.seen:
+                origin = group.origin()
+                cursor.at, cursor.seen = origin.starts.get(cursor.partition, Position()), origin.ref
+        with ExitStack() as stack:
+            consumer = clients.consumer(config.kafka, **READER)
+            stack.callback(consumer.close, timeout_ms=ASK_MS)
+            admin = stack.enter_context(closing(clients.admin(config.kafka)))
+            consumer.assign([TopicPartition(cursor.topic, cursor.partition)])
+            ends = None if cursor.end is None else {cursor.partition: cursor.end}
+            self._source = Source(
+                consumer, admin, cursor.topic, {cursor.partition: cursor.at}, ends
+            )
+            self.close = stack.pop_all().close
 
     @property
     def lag(self) -> int:
@@ -83,62 +63,25 @@ class Reader:
 
     def read(self) -> Batch | None:
         """The next batch, which moves the cursor; None if there is nothing to say."""
-        cursor, source = self.cursor, self._source
-        if self._consumer.partitions_for_topic(cursor.topic) - cursor.at.keys():
-            self._assign()
+        cursor, source, records = self.cursor, self._source, self._gather()
+        metrics.lag((cursor.topic, cursor.partition), source.lag)
+        if not (records or source.finished) and time.monotonic() < self._said_at + HEARTBEAT_S:
             return None
-        stop = cursor.sent or cursor.ends
-        source.stop_at(
-            {key: stop.get(key.partition, 0) for key in source.positions} if stop else {}
+        stamp, self._said_at = source.stamp(cursor.partitions, cursor.run), time.monotonic()
+        cursor.at, cursor.done = (
+            Position(stamp.covers[0].epoch, stamp.covers[0].stop),
+            source.finished,
         )
-        records = self._poll()
-        cursor.at = _numbered(source.positions)
-        metrics.lag("reader", source.lag)
-        batch = self._rebuilding(records) if cursor.sent else self._live(records)
-        cursor.number += batch is not None
-        return batch
+        return Batch(stamp, records)
 
-    def _poll(self) -> list[Record]:
-        """Gather for a moment, as a batch costs every shard a visit to its state."""
-        source, records, began = self._source, list[Record](), time.monotonic()
+    def _gather(self) -> list[Record]:
+        source, records, began, size = self._source, list[Record](), time.monotonic(), 0
         while True:
-            more = source.poll()
-            records += map(Record._make, map(_FIELDS, more))
+            more = source.poll(IDLE_POLL_MS)
+            records += more
+            size += sum(len(record.value or b"") for record in more)
             # A new consumer's first records take a while, and it may not get a second bundle.
             waited = time.monotonic() - began > (GATHER_S if records else ASK_MS / 1000)
             drained = source.finished or not (more or source.lag)
-            if waited or drained or len(records) >= BATCH_RECORDS:
+            if waited or drained or len(records) >= BATCH_RECORDS or size >= BATCH_BYTES:
                 return records
-
-    def _rebuilding(self, records: list[Record]) -> Batch:
-        cursor, finished = self.cursor, self._source.finished
-        flush = finished and cursor.flushed
-        batch = Batch(Stamp(now_ms(), False, cursor.number, cursor.shape, flush), records)
-        if cursor.number == 0:
-            with (
-                closing(clients.Publisher(self._config.kafka)) as publisher,
-                closing(Ledger(self._config, publisher)) as ledger,
-            ):
-                batch.tombstones = dict(ledger.tombstones(cursor.shape, cursor.since_ms))
-        if finished:
-            cursor.sent = None
-        return batch
-
-    def _live(self, records: list[Record]) -> Batch | None:
-        cursor, now, caught_up = self.cursor, now_ms(), self._source.caught_up
-        cursor.done = cursor.ends is not None and self._source.finished
-        barrier = None
-        if cursor.done or now >= self._barrier_ms:
-            barrier = Barrier(cursor.number, cursor.first, cursor.at, cursor.done, cursor.since_ms)
-            self._barrier_ms = now + self._config.kafka.commit_s * 1000
-        elif not records and caught_up == self._caught_up and now - self._said_ms < TICK_MS:
-            return None
-        self._caught_up, self._said_ms = caught_up, now
-        return Batch(Stamp(now, caught_up, cursor.number, None, cursor.done, barrier), records)
-
-    def close(self) -> None:
-        self._consumer.close(timeout_ms=ASK_MS)
-
-
-def _numbered(offsets: dict[TopicPartition, int]) -> Offsets:
-    return {key.partition: offset for key, offset in offsets.items()}

@@ -4,7 +4,8 @@ import logging
 import signal
 import threading
 import time
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -14,59 +15,73 @@ from dts_stream.config import Config, load_config
 KAFKA_LOG_S = 10.0
 
 
+_OPTIONS = (
+    click.option("--model", required=True, metavar="MODEL", help="A folder that `train` wrote."),
+    click.option("--bootstrap-servers", metavar="HOST:PORT", help="The Kafka brokers."),
+    click.option("--input-topic", metavar="TOPIC", help="[default: sensor-readings]"),
+    click.option("--output-topic", metavar="TOPIC", help="[default: filled-series]"),
+    click.option("--dead-letter-topic", metavar="TOPIC", help="[default: dead-letters]"),
+    click.option("--window", type=int, metavar="STEPS", help="A window's length.  [default: 32]"),
+    click.option(
+        "--lookahead",
+        type=int,
+        metavar="STEPS",
+        help="How far past its end a window sees, and so waits.  [default: 16]",
+    ),
+    click.option(
+        "--horizon",
+        type=int,
+        metavar="STEPS",
+        help="A forecast's length; 0 for none.  [default: 12]",
+    ),
+    device_option,
+    click.option("--config", type=FILE, help="Settings in TOML. Options override them."),
+)
+
+
+def stream_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def stream_config(given: dict[str, Any]) -> Config:
+    config = load_config(
+        given["config"],
+        kafka={key: given.get(key) for key in ("bootstrap_servers", "group")},
+        input={"topic": given["input_topic"]},
+        output={"topic": given["output_topic"], "dead_letter_topic": given["dead_letter_topic"]},
+        windows={key: given.get(key) for key in ("window", "lookahead", "horizon", "lateness")},
+        model={"device": given["device"]},
+        metrics={"port": given.get("metrics_port")},
+    )
+    if not config.kafka.bootstrap_servers:
+        raise click.UsageError("Missing option '--bootstrap-servers'.")
+    return config
+
+
 @click.command(context_settings={"ignore_unknown_options": True})
-@click.option("--model", required=True, metavar="MODEL", help="A folder that `train` wrote.")
-@click.option("--bootstrap-servers", metavar="HOST:PORT", help="The Kafka brokers.")
-@click.option("--input-topic", metavar="TOPIC", help="[default: sensor-readings]")
-@click.option("--output-topic", metavar="TOPIC", help="[default: filled-series]")
-@click.option("--dead-letter-topic", metavar="TOPIC", help="[default: dead-letters]")
+@stream_options
 @click.option("--group", metavar="NAME", help="The consumer group.  [default: dts-stream]")
 @click.option("--metrics-port", type=int, metavar="PORT", help="0 for none.  [default: 9464]")
-@click.option("--window", type=int, metavar="STEPS", help="A window's length.  [default: 32]")
-@click.option(
-    "--lookahead",
-    type=int,
-    metavar="STEPS",
-    help="How far past its end a window sees, and so waits.  [default: 16]",
-)
-@click.option(
-    "--horizon", type=int, metavar="STEPS", help="A forecast's length; 0 for none.  [default: 12]"
-)
 @click.option(
     "--lateness",
     type=int,
     metavar="STEPS",
-    help="How far behind its series a reading may be.  [default: 48]",
+    help="How late a reading may always be.  [default: 10,000, or 7 days if that is less]",
 )
-@device_option
-@click.option("--config", "config_path", type=FILE, help="Settings in TOML. Options override them.")
 @click.option("--runner", metavar="NAME", help="Run the Beam pipeline, on flink or dataflow, say.")
 @click.option("--until-end", is_flag=True, help="Read to the present end offsets, flush and exit.")
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
 def command(
-    model: str,
-    config_path: Path | None,
-    runner: str | None,
-    until_end: bool,
-    beam_options: tuple[str, ...],
-    **given: object,
+    model: str, runner: str | None, until_end: bool, beam_options: tuple[str, ...], **given: Any
 ) -> None:
     """Fill the gaps in a Kafka topic, and publish windows with forecasts.
 
     It runs in this process unless --runner names a Beam runner, which takes any further options.
     A new group starts at the earliest offset.
     """
-    config = load_config(
-        config_path,
-        kafka={key: given[key] for key in ("bootstrap_servers", "group")},
-        input={"topic": given["input_topic"]},
-        output={"topic": given["output_topic"], "dead_letter_topic": given["dead_letter_topic"]},
-        windows={key: given[key] for key in ("window", "lookahead", "horizon", "lateness")},
-        model={"device": given["device"]},
-        metrics={"port": given["metrics_port"]},
-    )
-    if not config.kafka.bootstrap_servers:
-        raise click.UsageError("Missing option '--bootstrap-servers'.")
+    config = stream_config(given)
     logging.getLogger("dts_stream").setLevel(logging.INFO)
     for handler in logging.getLogger().handlers:
         handler.addFilter(_KafkaThrottle())

@@ -65,6 +65,7 @@ class OutputConfig(Section, frozen=True):
     topic: str = "filled-series"
     dead_letter_topic: str = "dead-letters"
     format: Literal["window", "rows"] = "window"
+    key: Literal["series", "id"] = "series"
     parts: bool = False
     coalesce_s: Seconds = 1.0
 
@@ -120,7 +121,8 @@ class LimitsConfig(Section, frozen=True):
     channels: Count = 4096
     series: Count = 200_000
     series_bytes: Count = 1024
-    open_readings: Count = 1_000_000
+    memory_mb: Count = 2000
+    open_readings: Count = 1_000_000  # has no effect, and is accepted from released settings
     expire_s: Seconds | None = None
 
 

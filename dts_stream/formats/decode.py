@@ -33,7 +33,7 @@ class Record(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    readings: Readings  # each marked with its record's offset
+    readings: Readings
     refused: dict[int, str]  # a reason for each record to dead-letter; its good readings are kept
     gaps: Counter[str]  # values that were dropped, by reason
 
@@ -54,9 +54,10 @@ class Decoder:
         self._floor_ms = datetime.combine(source.time_floor, time(), UTC).timestamp() * 1000
         self._ahead_ms = source.max_ahead_s * 1000
         self._rules, self._stamped = ValueRules(source, channels), source.time == RECORD_TIME
+        self.nothing = self.decode([], 0).readings
 
     def decode(self, records: Sequence[Record], now_ms: float) -> Decoded:
-        """`now_ms` stands in for the time of a record that has none."""
+        """`now_ms` stands in for the time of a record that has none, or one in the future."""
         reader, refused, gaps = self._reader, dict[int, str](), Counter[str]()
         series: list[str] = []
         columns: list[int] = []
@@ -68,7 +69,7 @@ class Decoder:
                 refused[index] = refusal.args[0]
                 continue
             record_ms = record.timestamp or 0
-            if record_ms <= 0:
+            if not 0 < record_ms <= now_ms:
                 record_ms = int(now_ms)
             for document in documents:
                 try:
@@ -89,16 +90,16 @@ class Decoder:
                 except Refused as refusal:
                     refused.setdefault(index, refusal.args[0])
                     continue
-                columns += time_ms, index, record.partition, record.offset
+                columns += time_ms, index, record_ms
                 cells += row
-        times, origin, partition, offset = np.array(columns, np.int64).reshape(-1, 4).T
+        times, origin, sent_ms = np.array(columns, np.int64).reshape(-1, 3).T
         values = self._values(cells, gaps)
         # An integer that float64 would round cannot come out as it went in.
         for cell in np.flatnonzero(np.abs(values) >= EXACT_INTEGERS).tolist():
             if is_rounded(cells[cell], float(values.flat[cell])):
                 values.flat[cell] = np.nan
                 refused.setdefault(int(origin[cell // self._channels]), "inexact_integer")
-        return Decoded(Readings(series, times, values, origin, partition, offset), refused, +gaps)
+        return Decoded(Readings(series, times, values, origin, sent_ms), refused, +gaps)
 
     def _values(self, cells: list[Any], gaps: Counter[str]) -> np.ndarray:
         values = None

@@ -11,7 +11,7 @@ from dts_stream.filling import FLAG_NAMES, Filled, Forecast
 from dts_stream.formats.decode import Record
 from dts_stream.formats.times import format_time
 from dts_stream.model.estimate import PART_NAMES, Estimate
-from dts_stream.windows.readings import Ready
+from dts_stream.windows.readings import Heading, Ready
 
 SCHEMA = 1
 ROW_FIELDS = frozenset(("schema", "id", "revision", "series", "time", "model", "fallback"))
@@ -24,20 +24,23 @@ class Message(NamedTuple):
     key: bytes | None
     value: bytes | None
     headers: list[tuple[str, bytes]] | None = None
+    series: bytes | None = None  # of an output message: it chooses the partition, whatever the key
 
 
 class Encoder(NamedTuple):
     model: str
     channels: Sequence[str]
     step_ms: int
+    key: str = "series"  # the field that is the Kafka key
 
     def windows(self, ready: Ready, filled: Filled, forecast: Forecast | None) -> Iterator[Message]:
         """One message for each window."""
         estimate, columns = filled.estimate, _columns(filled.estimate, filled.flags)
         ahead = _columns(forecast.estimate) if forecast else {}
-        for row, series in enumerate(ready.series):
-            start = self._time(ready.spans.start[row])
-            message = _identity(series, start, ready.revision[row]) | {
+        for row, heading in enumerate(ready.headings):
+            start = self._time(ready.spans.start[row], heading)
+            reason = filled.fallback[row] or (forecast and forecast.fallback[row])
+            message = _identity(heading, start, bool(reason)) | {
                 "start": start,
                 "step_ms": self.step_ms,
                 "model": self.model,
@@ -47,7 +50,7 @@ class Encoder(NamedTuple):
             guided = estimate
             if forecast:
                 message["forecast"] = {
-                    "start": self._time(forecast.start[row]),
+                    "start": self._time(forecast.start[row], heading),
                     "channels": self._by_channel(ahead, row),
                 }
                 if not (estimate.strength[row] or estimate.residual[row]):
@@ -56,30 +59,30 @@ class Encoder(NamedTuple):
                 "strength": float(guided.strength[row]),
                 "residual": float(guided.residual[row]),
             }
-            if reason := filled.fallback[row] or (forecast and forecast.fallback[row]):
+            if reason:
                 message["fallback"] = reason
-            yield Message(series.encode(), _encode(message))
+            yield as_message(message, self.key)
 
     def rows(self, ready: Ready, filled: Filled) -> Iterator[Message]:
         """One flat message for each step, with the columns of the output table."""
         columns = _columns(filled.estimate, filled.flags)
         suffixes = [{"values": "", "flags": "__flag"}.get(name, f"__{name}") for name in columns]
         names = [channel + suffix for channel in self.channels for suffix in suffixes]
-        for row, series in enumerate(ready.series):
+        for row, heading in enumerate(ready.headings):
             cells = [column[row].tolist() for column in columns.values()]
             by_name = [values for channel in zip(*cells, strict=True) for values in channel]
             for step, values in enumerate(zip(*by_name, strict=True), ready.spans.start[row]):
-                time = self._time(step)
-                message = _identity(series, time, ready.revision[row]) | {
+                time = self._time(step, heading)
+                message = _identity(heading, time, bool(filled.fallback[row])) | {
                     "time": time,
                     "model": self.model,
                     "fallback": filled.fallback[row],
                 }
                 message.update(zip(names, values, strict=True))
-                yield Message(series.encode(), _encode(message))
+                yield as_message(message, self.key)
 
-    def _time(self, step: Any) -> str:
-        return format_time(int(step) * self.step_ms)
+    def _time(self, step: Any, heading: Heading) -> str:
+        return format_time(int(step) * self.step_ms + heading.phase_ms)
 
     def _by_channel(self, columns: dict[str, np.ndarray], row: int) -> dict[str, Any]:
         rows = (column[row] for column in columns.values())
@@ -90,7 +93,32 @@ class Encoder(NamedTuple):
         }
 
 
-def _identity(series: str, time: str, revision: int) -> dict[str, Any]:
+def as_message(fields: dict[str, Any], key: str) -> Message:
+    return Message(fields[key].encode(), _encode(fields), None, fields["series"].encode())
+
+
+def channel_count(message: Message) -> int:
+    """0 for what is no window."""
+    return len(orjson.loads(message.value or b"").get("channels", ())) if message.series else 0
+
+
+def split(message: Message, most: int) -> Iterator[Message]:
+    """A window as messages of at most so many channels. All but the first get ids of their own."""
+    window = orjson.loads(message.value or b"")
+    names, key = list(window["channels"]), "series" if message.key == message.series else "id"
+    for first in range(0, len(names), most):
+        part, chosen = dict(window), names[first : first + most]
+        if first:
+            part["id"] = f"{window['series']}/{window['start']}#{chosen[0]}"
+        part["channels"] = {name: window["channels"][name] for name in chosen}
+        if ahead := window.get("forecast"):
+            kept = {name: ahead["channels"][name] for name in chosen if name in ahead["channels"]}
+            part["forecast"] = ahead | {"channels": kept}
+        yield as_message(part, key)
+
+
+def _identity(heading: Heading, time: str, failed: bool) -> dict[str, Any]:
+    series, revision = heading.series, heading.revision - failed
     return {"schema": SCHEMA, "id": f"{series}/{time}", "revision": revision, "series": series}
 
 

@@ -43,6 +43,11 @@ def format_time(time_ms: int) -> str:
     return text.removesuffix("+00:00") + "Z"
 
 
+def epoch_ms(text: str) -> int:
+    """The inverse of `format_time`."""
+    return (datetime.fromisoformat(text) - _EPOCH) // _MS
+
+
 def per_second(number: float, unit: str) -> int:
     """How many of an epoch time's units make a second."""
     if unit == "auto":

@@ -64,6 +64,7 @@ class _Metrics:
         self.readings = counter("readings", "Channel values decoded from them.")
         self.late = counter("late_readings", "Readings that came after their window went out.")
         self.dead = counter("dead_letters", "Messages sent to the dead letters.", "reason")
+        self.lost = counter("lost_messages", "Input that Kafka deleted before it was read.")
         self.rejected = counter("rejected_values", "Input values turned into gaps.", "reason")
         self.windows = counter("windows", "Windows filled, revisions included.")
         self.values = counter("values", "Values in those windows.", "flag")
@@ -127,6 +128,10 @@ def model(model_id: str, device: str, channels: Iterable[str]) -> None:
 def consumed(messages: int, readings: int) -> None:
     _run.messages.inc(messages)
     _run.readings.inc(readings)
+
+
+def lost(messages: int) -> None:
+    _run.lost.inc(messages)
 
 
 def late(readings: int) -> None:

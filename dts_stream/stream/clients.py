@@ -5,30 +5,39 @@ import os
 import re
 import ssl
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
+from kafka.admin import ConfigResource
 from kafka.errors import (
     KafkaError,
     KafkaTimeoutError,
     MessageSizeTooLargeError,
     RecordListTooLargeError,
     TopicAlreadyExistsError,
+    UnknownTopicOrPartitionError,
 )
+from kafka.partitioner import murmur2
 
 from dts_stream.config.stream import KafkaConfig, Secret
 from dts_stream.errors import DtsError
-from dts_stream.formats.encode import Message
+from dts_stream.formats.encode import Message, channel_count, split
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 CONNECT_MS = 10_000
 DELIVERY_MS = 900_000
 TRUNCATED_BYTES = 1024
+# Kafka compacts only closed segments, and by default closes one a week.
+STATE_SETTINGS = {"cleanup.policy": "compact", "segment.ms": "600000", "segment.bytes": "134217728"}
 
 
 def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
@@ -40,7 +49,7 @@ def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
         "isolation_level": "read_committed",
         "allow_auto_create_topics": False,
         "fetch_max_bytes": 16 << 20,
-        "metadata_max_age_ms": 30_000,
+        "metadata_max_age_ms": 10_000,
         # Every series of a large fleet can fall due between two polls.
         "max_poll_interval_ms": 1_800_000,
         "session_timeout_ms": int(config.session_timeout_s * 1000),
@@ -74,6 +83,42 @@ def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
     return _Producer(**_options(config) | defaults | options)
 
 
+def admin(config: KafkaConfig) -> KafkaAdminClient:
+    return KafkaAdminClient(**_options(config))
+
+
+def retried(ask: Callable[[], T]) -> T:
+    """The admin client, unlike the others, gives up when a coordinator is still being chosen."""
+    give_up_at = time.monotonic() + CONNECT_MS / 1000
+    while True:
+        try:
+            return ask()
+        except KafkaError as error:
+            if not error.retriable or time.monotonic() > give_up_at:
+                raise
+            time.sleep(0.1)
+
+
+def identify(client: KafkaAdminClient, topic: str) -> tuple[str, int]:
+    """The topic's id, which tells it from an earlier one of its name, and its partition count."""
+    (found,) = client.describe_topics([topic])
+    if found["error_code"] or not found["partitions"]:
+        raise UnknownTopicOrPartitionError(topic)
+    return str(found.get("topic_id") or "-"), len(found["partitions"])
+
+
+def cleanup_policy(client: KafkaAdminClient, topic: str) -> set[str]:
+    """Empty if the broker will not say."""
+    try:
+        found = client.describe_configs([ConfigResource("topic", topic)], config_filter="all")
+        return {
+            word.strip() for word in found["topic"][topic]["cleanup.policy"]["value"].split(",")
+        }
+    except (KafkaError, KeyError):
+        log.warning("may not read the settings of %s, so its cleanup.policy is unchecked", topic)
+        return set()
+
+
 def end_offsets(client: KafkaConsumer, topic: str) -> dict[TopicPartition, int]:
     partitions = [TopicPartition(topic, number) for number in client.partitions_for_topic(topic)]
     return client.end_offsets(partitions, CONNECT_MS)
@@ -99,12 +144,12 @@ def check_topics(
     """
     wanted: dict[str, Any] = {topic: {} for topic in write}
     if compact:
-        wanted[compact] = {"num_partitions": 1, "configs": {"cleanup.policy": "compact"}}
-    with explained(config), closing(KafkaAdminClient(**_options(config))) as admin:
-        present = set(admin.list_topics())
+        wanted[compact] = {"num_partitions": 1, "configs": STATE_SETTINGS}
+    with explained(config), closing(admin(config)) as client:
+        present = set(client.list_topics())
         for topic in wanted.keys() - present:
             try:
-                admin.create_topics({topic: wanted[topic]}, wait_for_metadata=True)
+                client.create_topics({topic: wanted[topic]}, wait_for_metadata=True)
             except TopicAlreadyExistsError:
                 pass
             except KafkaError as error:
@@ -115,7 +160,7 @@ def check_topics(
             if not wait:
                 raise DtsError(absent)
             log.warning("%s; waiting for it", absent)
-            while not wait.wait(0.5) and topic not in admin.list_topics():
+            while not wait.wait(0.5) and topic not in client.list_topics():
                 pass
 
 
@@ -149,14 +194,25 @@ class Publisher:
     def __init__(self, config: KafkaConfig, give_up: Callable[[], bool] = lambda: False) -> None:
         self._producer, self._give_up = producer(config), give_up
         self._pending: list[tuple[str, Message, Any]] = []
+        self._most_channels: dict[str, int] = {}  # for topics that have refused a window's size
 
-    def send(self, topic: str, messages: Iterable[Message], partition: int | None = None) -> None:
+    def send(
+        self, topic: str, messages: Iterable[Message], partition: int | None = None
+    ) -> list[Any]:
+        """Returns the futures, which have the offsets after `wait`."""
+        if most := self._most_channels.get(topic):
+            messages = [part for message in messages for part in split(message, most)]
+        first, partitions = len(self._pending), 0
         for message in messages:
-            key, value, headers = message
+            key, value, headers, series = message
+            if series:
+                partitions = partitions or len(self._producer.partitions_for(topic))
+                partition = _hash(series) % partitions
             # The client refuses a record that has neither.
             value = b"" if key is None and value is None else value
             future = self._producer.send(topic, value, key, headers, partition)
             self._pending.append((topic, message, future))
+        return [future for *_, future in self._pending[first:]]
 
     def wait(self) -> None:
         """Return once everything sent is acknowledged, or raise."""
@@ -175,15 +231,29 @@ class Publisher:
         self._producer.close(0 if self._pending else 5)
 
     def _failed(self, topic: str, message: Message, error: Exception) -> None:
-        key, value, headers = message
+        key, value, headers, _ = message
         if not isinstance(error, MessageSizeTooLargeError | RecordListTooLargeError):
             raise DtsError(f"cannot write to the topic {topic}: {error}")
-        if not headers or headers[-1][0] == "truncated":
+        if (channels := channel_count(message)) > 1:
+            if (most := -(-channels // 2)) < self._most_channels.get(topic, channels):
+                log.warning(
+                    "windows are too large for %s, so go in parts of %d channels", topic, most
+                )
+                self._most_channels[topic] = most
+            self.send(topic, [message])
+            return
+        if not headers or headers[0][0] != "reason" or headers[-1][0] == "truncated":
             raise DtsError(f"a message is too large for {topic}; raise its max.message.bytes")
         # One huge piece of junk must not stop the stream. The headers say where the whole is.
         headers = [*headers, ("truncated", str(len(value or b"")).encode())]
         key, value = (part and part[:TRUNCATED_BYTES] for part in (key, value))
         self.send(topic, [Message(key, value, headers)])
+
+
+@lru_cache(maxsize=1 << 16)
+def _hash(key: bytes) -> int:
+    """As Kafka's default partitioner takes it."""
+    return murmur2(key) & 0x7FFFFFFF
 
 
 def _options(config: KafkaConfig) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pandas as pd
 
@@ -14,13 +14,12 @@ from dts_stream.formats.decode import Decoder, Record
 from dts_stream.formats.documents import Reader
 from dts_stream.formats.times import Refused
 from dts_stream.stream import clients
-from dts_stream.stream.source import Source
+from dts_stream.stream.source import read_topic
 
 log = logging.getLogger(__name__)
 
 MAX_MESSAGES = 1_000_000
 MAX_CELLS = 100_000_000
-STALL_S = 30.0
 _RARE = 0.01  # a field this much rarer than the commonest is taken for a slip, not a channel
 
 
@@ -51,20 +50,8 @@ def read_history(config: Config) -> pd.DataFrame:
 def _newest(config: Config) -> Iterator[Record]:
     """No group is joined, so a running pipeline is not disturbed."""
     clients.check_topics(config.kafka, [config.input.topic])
-    with clients.explained(config.kafka), closing(clients.consumer(config.kafka)) as consumer:
-        ends = clients.end_offsets(consumer, config.input.topic)
-        firsts = consumer.beginning_offsets(list(ends), clients.CONNECT_MS)
-        held = {key: ends[key] - firsts[key] for key in ends}
-        share = min(MAX_MESSAGES / max(sum(held.values()), 1), 1)
-        consumer.assign(list(ends))
-        source = Source(consumer, {key: ends[key] - int(held[key] * share) for key in ends})
-        source.stop_at(ends)
-        heard_at = time.monotonic()
-        while not source.finished:
-            if records := source.poll():
-                heard_at = time.monotonic()
-            elif time.monotonic() - heard_at > STALL_S:
-                raise DtsError(f"Kafka at {config.kafka.bootstrap_servers} stopped answering")
+    with clients.explained(config.kafka):
+        for records in read_topic(config.kafka, config.input.topic, MAX_MESSAGES):
             yield from (Record(record.value, record.key, record.timestamp) for record in records)
 
 

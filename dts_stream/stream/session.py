@@ -1,26 +1,30 @@
 """The embedded worker's state and work under one assignment of partitions.
 
-It begins by rebuilding its state, silently, from the records that the last commit points back to.
+There are as many shards as partitions, and shard `n` goes with partition `n`. A reading is passed
+to its series' shard, so it does not matter how the input is keyed.
 """
 
 import logging
-import math
 import time
+import zlib
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 from kafka import KafkaConsumer
 from kafka.errors import CommitFailedError, KafkaError, RebalanceInProgressError
 
-from dts_stream.config import Config
-from dts_stream.formats.decode import Decoder, Record
+from dts_stream.formats.decode import Decoder
 from dts_stream.monitoring import metrics
+from dts_stream.state.packing import pack, unpack
 from dts_stream.stream import clients, steps
-from dts_stream.stream.commits import Commit, Offsets, Rewind, resume_point
-from dts_stream.stream.ledger import Ledger
-from dts_stream.stream.source import Source
-from dts_stream.stream.spread import Claims, in_sent_order
-from dts_stream.windows.readings import Readings
+from dts_stream.stream.committer import Committer
+from dts_stream.stream.exchange import Exchange, Mail
+from dts_stream.stream.group import Group, Offsets
+from dts_stream.stream.roots import Job, Root
+from dts_stream.stream.shard import Shard
+from dts_stream.stream.slices import Batch, Position, Slice, cut, shard_of
+from dts_stream.stream.source import LOOK_S, Source
 
 if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
@@ -28,115 +32,174 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _REBALANCING = (CommitFailedError, RebalanceInProgressError)
+_LAST_COMMIT_S = 0.2  # between tries, once there is nothing left to read
+
+
+class _Outdated(KafkaError):
+    retriable = True
+
+
+def _digest(value: object) -> str:
+    return f"{zlib.crc32(pack(value)):x}"
 
 
 class Session:
     def __init__(
         self,
         model: "Imputer",
-        config: Config,
+        group: Group,
         consumer: KafkaConsumer,
-        publisher: clients.Publisher,
-        ledger: Ledger,
+        job: Job,
+        ends: dict[int, int] | None,
+        mail_from: int,
     ) -> None:
-        self._model, self._config = model, config
-        self._consumer, self._publisher, self._ledger = consumer, publisher, ledger
-        self._decoder = Decoder(config, model.info.channels)
-        self._began = time.monotonic()
-        self._windower = windower = steps.new_windower(config, model.info)
-        owned = list(consumer.assignment())
-        starts, sent, self._resumed = resume_point(consumer, owned, windower.shape)
-        windower.bury(ledger.tombstones(windower.shape, self._resumed.since_ms))
-        shared = len(owned) < len(consumer.partitions_for_topic(config.input.topic))
-        self._claims = Claims(ledger, {key.partition for key in owned}, shared)
-        self.source = Source(consumer, starts)
-        self.source.stop_at(sent)
-        self._rewind = Rewind(starts)
-        self._needed = starts
-        self._commit_at = math.inf
-
-    def rebuild(self, records: list[Record]) -> None:
-        readings = self._decoder.decode(records, time.time() * 1000).readings
-        readings = self._prepare(records, readings)
-        self._dead_letter(records, steps.rebuild(self._windower, readings))
-        self._claims.note(readings, self._windower)
-        metrics.lag("worker", self.source.lag)
-
-    def resume(self, ends: Offsets | None) -> None:
-        self._windower.skip(flush=self._resumed.flushed)
-        self.source.stop_at({} if ends is None else dict.fromkeys(self.source.positions, 0) | ends)
-        self._commit_at = time.monotonic() + min(self._config.kafka.commit_s, 1)
+        began, config = time.monotonic(), group.config
+        self._model, self._config, self._group, self._consumer = model, config, group, consumer
+        self._job, self._decoder = job, Decoder(config, model.info.channels)
+        owned = sorted(key.partition for key in consumer.assignment())
+        self._count = max(
+            len(consumer.partitions_for_topic(config.input.topic)), max(owned, default=0) + 1
+        )
+        self._origin = origin = group.origin()
+        # All the workers of one generation come to the same name for it.
+        self._generation = consumer.group_metadata().generation_id
+        self._run = f"{self._generation}-{_digest(job)}-{_digest([self._count, origin.ref])}"
+        group.store.write_as(self._run)
+        self._shards: dict[int, Shard] = {}
+        for number in owned:
+            windower = steps.new_windower(config, model.info, group.store)
+            windower.fleet.most_bytes //= len(owned)
+            root = Root(number, self._count, job, self._run, partitions=self._count)
+            root.ends = {} if ends is None else dict.fromkeys(range(self._count), 0) | ends
+            self._shards[number] = Shard.begin(windower, root, origin, config)
+        self.alone = len(owned) == self._count
+        starts = {number: origin.starts.get(number, Position()) for number in owned}
+        # Beside other workers it reads on, as their ends may lie further than its own.
+        stops = self._shards[0].root.ends if self.alone and ends is not None else None
+        self._source = Source(consumer, group.admin, config.input.topic, starts, stops)
+        self._exchange = None
+        if owned and not self.alone:
+            self._exchange = Exchange(config, group.store, self._run, owned, mail_from)
+        self._committer, self._until_end = Committer(), ends is not None
+        self._told_at = self.save_at = 0.0
+        self._final: dict[int, int] = {}  # the numbers of the roots that were saved after a flush
         log.info(
-            "reading partitions %s; rebuilt %d series in %.1f s",
-            sorted(key.partition for key in self.source.positions),
-            len(self._windower),
-            time.monotonic() - self._began,
+            "reading partitions %s; restored %d series in %.1f s",
+            *(owned, self._series, time.monotonic() - began),
         )
 
-    def turn(self, records: list[Record]) -> None:
-        # Not the wall clock, a step of which would pass for silence.
-        self._windower.advance(time.monotonic() * 1000, self.source.caught_up)
-        if records:
-            readings, refused, _ = steps.decode(self._decoder, records, time.time() * 1000)
-            refused = steps.add(self._windower, self._prepare(records, readings)) | refused
-            self._claims.note(readings, self._windower)
-            self._dead_letter(records, refused)
+    @property
+    def _series(self) -> int:
+        return sum(len(shard.windower) for shard in self._shards.values())
+
+    def read(self) -> Batch | None:
+        records = self._source.poll()
+        if not records and time.monotonic() < self._told_at + LOOK_S and not self._source.finished:
+            return None
+        self._told_at = time.monotonic()
+        return Batch(self._source.stamp(self._count), records)
+
+    def turn(self, batch: Batch | None) -> None:
+        pieces = list(cut(steps.decode(self._decoder, batch), self._count)) if batch else []
+        self._take((number, piece) for number, piece in pieces if number in self._shards)
+        if self._exchange:
+            others = ((number, piece) for number, piece in pieces if number not in self._shards)
+            self._exchange.send([Mail("slice", number, piece.pack()) for number, piece in others])
+            for mail in self._exchange.receive():
+                self._receive(mail)
+            if self._exchange.rival:
+                self._give_way(self._exchange.rival.split("-")[1])
         self._send()
-        if time.monotonic() >= self._commit_at:
-            self.commit()
+        if self._until_end and all(shard.finished for shard in self._shards.values()):
+            self.save_at = min(self.save_at, self._told_at + _LAST_COMMIT_S * bool(self._final))
+        if self._committer.due:
+            self._commit(False)
 
-    def commit(self, flush: bool = False) -> bool:
-        """Send everything that is due, and then record how far that reaches."""
-        windower = self._windower
-        self._send(revisions=True, flush=flush)
-        self._commit_at = time.monotonic() + self._config.kafka.commit_s
-        metrics.lag("worker", self.source.lag)
-        metrics.series("worker", *windower.census())
-        if not self._claims.settle():
-            return False
-        if expired := windower.expired:
-            # A tombstone refuses its series' old readings, so those must lie in the silent part of
-            # a rebuild before it is written. And they must stay within reach until it is.
-            if not self._commit_offsets(flush):
-                return False
-            self._ledger.bury(expired, windower.shape)
-            self._claims.forget(series for series in expired if series not in windower)
-        windower.forget_changes()
-        self._needed = self._rewind.to(windower.oldest_marks().values(), self.source.positions)
-        return self._commit_offsets(flush)
+    def save(self, last: bool = False) -> bool:
+        """Save the shards, and commit if that falls to us. Returns whether the run is done."""
+        self.save_at = time.monotonic() + self._config.kafka.commit_s
+        shards = [shard for shard in self._shards.values() if not shard.upgrading]
+        metrics.lag("worker", self._source.lag)
+        census = [shard.windower.census() for shard in shards]
+        metrics.series("worker", sum(live for live, _ in census), sum(mute for _, mute in census))
+        finished = len(shards) == len(self._shards) and all(shard.finished for shard in shards)
+        finished &= self._until_end
+        self._send(revisions=last, flush=finished)
+        roots = [shard.save() for shard in shards]
+        if finished:
+            self._final = self._final or {root.shard: root.number for root in roots}
+        if 0 in self._shards:
+            for root in roots:
+                self._committer.offer(root)
+            if self._committer.due or last:
+                self._commit(self.alone and (last or finished))
+        elif self._exchange:
+            self._exchange.send([Mail("root", 0, pack(root)) for root in roots])
+        return self._is_committed() and finished
 
-    def _prepare(self, records: list[Record], readings: Readings) -> Readings:
-        readings.mark[:] = self._rewind.mark(len(records), self.source.positions)
-        if (ordered := in_sent_order(readings, records)) is not readings:
-            self.source.careful = True
-        return ordered
+    def close(self) -> None:
+        if self._exchange:
+            self._exchange.close()
 
-    def _dead_letter(self, records: list[Record], refused: dict[int, str]) -> None:
-        if refused:
-            letters = steps.dead_letters(records, refused)
-            self._publisher.send(self._config.output.dead_letter_topic, letters)
-            self._publisher.wait()
+    def _take(self, pieces: Iterable[tuple[int, Slice]]) -> None:
+        letters, now_ms = [], time.time() * 1000
+        for number, piece in pieces:
+            letters += self._shards[number].take(
+                piece, now_ms, self._config.limits.series - self._series
+            )
+        if letters:
+            self._group.publisher.send(self._config.output.dead_letter_topic, letters)
+            self._group.publisher.wait()
+
+    def _receive(self, mail: Mail) -> None:
+        if mail.kind == "slice":
+            self._take([(mail.shard, Slice.unpack(mail.content))])
+        else:
+            self._committer.offer(unpack(mail.content, Root))
 
     def _send(self, revisions: bool = False, flush: bool = False) -> None:
-        for ready in self._windower.ready(revisions=revisions, flush=flush):
-            messages = steps.process(self._model, ready, self._config)
+        publisher, now_ms = self._group.publisher, time.time() * 1000
+        for shard in self._shards.values():
+            shard.advance(now_ms)
+        parts = (part for shard in self._shards.values() for part in shard.ready(revisions, flush))
+        for ready in steps.gather(parts):
+            messages, failed = steps.process(self._model, ready, self._config)
             with metrics.stage("publish"):
-                self._publisher.send(self._config.output.topic, messages)
-                self._publisher.wait()
-            metrics.latency(time.monotonic() - np.array(ready.due_ms) / 1000)
+                publisher.send(self._config.output.topic, messages)
+                publisher.wait()
+            metrics.latency(time.time() - np.array([each.due_ms for each in ready.headings]) / 1000)
+            for heading in failed:
+                self._shards[shard_of(heading.series, self._count)].windower.retry([heading])
 
-    def _commit_offsets(self, flushed: bool) -> bool:
-        offsets = {
-            key: Commit(sent, self._windower.shape, flushed, self._resumed.since_ms).at(
-                self._needed[key]
-            )
-            for key, sent in self.source.positions.items()
-        }
+    def _commit(self, last: bool) -> None:
         try:
-            self._consumer.commit(offsets, clients.CONNECT_MS)
+            self._committer.commit(self._group, self._send_offsets, True, last)
         except KafkaError as error:
             if not (error.retriable or isinstance(error, _REBALANCING)):
                 raise
             log.info("offsets were not committed this time: %s", type(error).__name__)
-            return False
-        return True
+        self._committer.fresh.clear()
+
+    def _send_offsets(self, offsets: Offsets) -> None:
+        if self._consumer.group_metadata().generation_id != self._generation:
+            raise RebalanceInProgressError
+        self._consumer.commit(offsets, clients.CONNECT_MS)
+
+    def _is_committed(self) -> bool:
+        """Whether the group's commit has our final roots. Any other run's must be our origin."""
+        commit = self._group.latest()
+        if commit and commit.run == self._run and self._final:
+            roots = self._group.checkpoint(commit.checkpoint).roots
+            return all(roots[shard].number >= number for shard, number in self._final.items())
+        foreign = commit and commit.run != self._run and commit.checkpoint != self._origin.ref
+        if commit and foreign and (self._shards or commit.job != self._job):
+            self._give_way(_digest(commit.job), committed=True)
+        return not self._shards
+
+    def _give_way(self, job: str, committed: bool = False) -> None:
+        """Another run has the group too. Of two jobs the one that had it before stays."""
+        if job == _digest(self._job):
+            raise _Outdated("the workers did not start from the same commit")
+        saved = self._origin.checkpoint
+        if committed or not (saved.roots[0].job == self._job if saved else 0 in self._shards):
+            raise self._group.taken()

@@ -1,61 +1,79 @@
-"""Read several partitions side by side, and know whether the reader is caught up."""
+"""Partitions as batches that say which offsets they cover, and how far in time they reach."""
 
+import logging
 import math
+import secrets
 import time
-from bisect import bisect_left
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from itertools import accumulate
+from collections.abc import Container, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 
-from kafka import KafkaConsumer, TopicPartition
-from kafka.errors import KafkaError
+from kafka import KafkaAdminClient, KafkaConsumer, TopicPartition
+from kafka.errors import (
+    KafkaError,
+    LogTruncationError,
+    NoOffsetForPartitionError,
+    OffsetOutOfRangeError,
+)
 
+from dts_stream.config.stream import KafkaConfig
+from dts_stream.errors import DtsError
 from dts_stream.formats.decode import Record
+from dts_stream.monitoring import metrics
+from dts_stream.stream import clients
+from dts_stream.stream.slices import Cover, Position, Stamp
 
-BATCH_RECORDS = 4096
+log = logging.getLogger(__name__)
+
+BATCH_RECORDS, BATCH_BYTES = 4096, 8 << 20
 POLL_MS = 50
 LOOK_S = 0.5  # between two looks at the end offsets
-CAUGHT_UP_S = 2.0
+IDENTIFY_S = 2.0  # and at the topic's id
 ASK_MS = 2000
+STALL_S = 30.0
+READER = {"auto_offset_reset": "none", "fetch_max_wait_ms": POLL_MS}  # for a source's consumer
+NO_POSITION = (
+    LogTruncationError,
+    NoOffsetForPartitionError,
+    OffsetOutOfRangeError,
+)  # which it raises
 
 
 @dataclass
 class _Partition:
-    fetched: int
+    epoch: str
+    first: int
+    told: int  # where the last batch's cover stopped
+    position: int
+    stop: int | None
     end: int = 0  # at the last look
-    stop: float = math.inf
-    stamp: float = -math.inf  # the newest record time so far
-    records: list[Record] = field(default_factory=list)
-    stamps: list[float] = field(default_factory=list)  # `stamp` as it was after each record
-
-    @property
-    def position(self) -> int:
-        return self.records[0].offset if self.records else self.fetched
+    look: tuple[float, int] | None = None  # the oldest look whose end has not been reached
+    level_ms: float = 0
 
 
 class Source:
-    """Holds back a partition while another still has older records, by their Kafka times.
+    """The consumer has these partitions already. Reading stops at `ends`, if any are given."""
 
-    Left to itself the client reads a megabyte of one partition at a time, which on a backlog
-    would make the rest of a series that is spread over partitions hours late.
-    """
-
-    def __init__(self, consumer: KafkaConsumer, starts: Mapping[TopicPartition, int]) -> None:
-        self._consumer = consumer
-        self._parts = {key: _Partition(offset) for key, offset in starts.items()}
-        self._looked_at = self._level_at = self._polled_at = -math.inf
-        self._look: tuple[float, dict[TopicPartition, int]] | None = None
-        # Pass on only what the last look saw. That costs latency, and evens out live partitions.
-        self.careful = False
-        self.caught_up = False
-        for key, offset in starts.items():
-            consumer.seek(key, offset)
-        consumer.resume(*starts)
-
-    @property
-    def positions(self) -> dict[TopicPartition, int]:
-        """The next offset that `poll` will give from each partition."""
-        return {key: part.position for key, part in self._parts.items()}
+    def __init__(
+        self,
+        consumer: KafkaConsumer,
+        admin: KafkaAdminClient,
+        topic: str,
+        starts: Mapping[int, Position],
+        ends: Mapping[int, int] | None = None,
+    ) -> None:
+        self._consumer, self._admin, self._topic = consumer, admin, topic
+        self._parts = {
+            TopicPartition(topic, number): _Partition(
+                at.epoch, at.offset, at.offset, at.offset, None if ends is None else ends[number]
+            )
+            for number, at in starts.items()
+        }
+        self._looked_at, self._identified_at, self._most = -math.inf, -math.inf, 8
+        for key, part in self._parts.items():
+            consumer.seek(key, part.position)
+        consumer.resume(*self._parts)
+        self._identify()
 
     @property
     def lag(self) -> int:
@@ -63,66 +81,139 @@ class Source:
 
     @property
     def finished(self) -> bool:
-        return all(part.position >= part.stop for part in self._parts.values())
+        return all(p.stop is not None and p.position >= p.stop for p in self._parts.values())
 
-    def stop_at(self, offsets: Mapping[TopicPartition, int]) -> None:
-        """Give nothing from these offsets on. A partition that is not named has no end."""
-        for key, part in self._parts.items():
-            part.stop = offsets.get(key, math.inf)
-
-    def poll(self) -> list[Record]:
-        began = time.monotonic()
-        if began - self._looked_at >= (POLL_MS / 1000 if self.careful else LOOK_S):
-            self._look_at_ends()
-        polled = self._consumer.poll(POLL_MS, BATCH_RECORDS)
+    def poll(self, timeout_ms: int = POLL_MS) -> list[Record]:
+        """The next records. They are covered by the next `stamp`."""
+        with _patient():
+            self._look()
+        try:
+            polled = self._consumer.poll(timeout_ms, self._most)
+        except NO_POSITION as error:
+            if self._consumer.assignment() == self._parts.keys():
+                with _patient():
+                    self._identify()
+                    self._recover(getattr(error, "divergent_offsets", ()))
+            return []
         if self._consumer.assignment() != self._parts.keys():
             return []
+        records: list[Record] = []
         for key, part in self._parts.items():
-            if records := polled.get(key):
-                times = (record.timestamp or 0 for record in records)
-                part.stamps += list(accumulate(times, max, initial=part.stamp))[1:]
-                part.records += records
-                part.stamp, part.fetched = part.stamps[-1], records[-1].offset + 1
-                self.careful |= len(self._parts) > 1 and records[0].key is None
-            elif part.fetched < part.end:
-                # Transaction markers and deleted records move the position without a record.
-                part.fetched = self._consumer.position(key, POLL_MS) or part.fetched
-        records = self._release()
-        if self._look and all(self._parts[k].position >= n for k, n in self._look[1].items()):
-            self._level_at, self._look = self._look[0], None
-        # A stall of our own, or a broker that does not answer, is no sensor's silence.
-        now = time.monotonic()
-        self.caught_up = now - min(self._level_at, self._polled_at) < CAUGHT_UP_S
-        self._polled_at = now
+            records += self._advance(key, part, polled.get(key, []))
+        if records:
+            size = sum(len(record.value or b"") for record in records) / len(records)
+            self._most = int(min(max(BATCH_BYTES / (size + 1), 1), 4 * self._most, BATCH_RECORDS))
         return records
 
-    def _look_at_ends(self) -> None:
-        try:
-            ends = self._consumer.end_offsets(list(self._parts), ASK_MS) if self._parts else {}
-        except KafkaError as error:
-            if not error.retriable:
-                raise
-        else:
-            for key, end in ends.items():
-                self._parts[key].end = end
-            self._look = self._look or (time.monotonic(), ends)
-        self._looked_at = time.monotonic()
-
-    def _release(self) -> list[Record]:
-        parts = self._parts.values()
-        behind = [part for part in parts if part.fetched < min(part.end, part.stop)]
-        bound = min((part.stamp for part in behind), default=math.inf)
-        # Records of one millisecond stay together, unless there are too many to wait for.
-        if all(len(part.records) >= BATCH_RECORDS for part in behind if part.stamp == bound):
-            bound += 1
-        released: list[Record] = []
+    def stamp(self, partitions: int, run: str = "") -> Stamp:
+        """Covers all that `poll` has given since the last one."""
+        covers = []
         for key, part in self._parts.items():
-            stop = min(part.stop, part.end) if self.careful else part.stop
-            count = bisect_left(part.records, stop, key=lambda record: record.offset)
-            if len(parts) > 1:
-                count = min(count, bisect_left(part.stamps, bound))
-            released += part.records[:count]
-            del part.records[:count], part.stamps[:count]
-            full = len(part.records) >= BATCH_RECORDS or part.fetched >= part.stop
-            (self._consumer.pause if full else self._consumer.resume)(key)
-        return released
+            stretch = part.told, part.position, part.level_ms, part.first, part.stop
+            covers.append(Cover(key.partition, part.epoch, *stretch))
+            part.told = part.position
+        return Stamp(time.time() * 1000, False, tuple(covers), partitions, run)
+
+    def _advance(
+        self, key: TopicPartition, part: _Partition, records: list[Record]
+    ) -> list[Record]:
+        if records:
+            part.position = records[-1].offset + 1
+        elif part.position < part.end:
+            # Transaction markers and compacted records move the position without a record.
+            part.position = self._consumer.position(key, POLL_MS) or part.position
+        if part.stop is not None and part.position >= part.stop:
+            records = [record for record in records if record.offset < part.stop]
+            part.position = max(part.stop, part.told)
+            self._consumer.pause(key)
+        if part.look and part.position >= part.look[1]:
+            part.level_ms, part.look = part.look[0], None
+        return records
+
+    def _look(self) -> None:
+        if not self._parts or time.monotonic() - self._looked_at < LOOK_S:
+            return
+        try:
+            if time.monotonic() - self._identified_at >= IDENTIFY_S:
+                self._identify()
+            now_ms, ends = time.time() * 1000, self._consumer.end_offsets(list(self._parts), ASK_MS)
+        finally:
+            self._looked_at = time.monotonic()
+        for key, end in ends.items():
+            part = self._parts[key]
+            part.end = end
+            # What came after a run's last offset is not read, so its level stays behind.
+            if part.stop is None or end <= part.stop:
+                part.look = part.look or (now_ms, end)
+
+    def _identify(self) -> None:
+        topic_id, _ = clients.identify(self._admin, self._topic)
+        self._identified_at = time.monotonic()
+        for key, part in self._parts.items():
+            if not part.epoch.startswith(topic_id):
+                if part.epoch:
+                    log.warning("%s was made anew; reading partition %d from its start", *key)
+                self._restart(key, topic_id)
+
+    def _restart(self, key: TopicPartition, epoch: str) -> None:
+        first = self._consumer.beginning_offsets([key], clients.CONNECT_MS)[key]
+        self._parts[key] = _Partition(epoch, 0, 0, first, self._parts[key].stop)
+        self._consumer.seek(key, first)
+
+    def _recover(self, truncated: Container[TopicPartition]) -> None:
+        """Go on from the oldest record there is, where ours is gone."""
+        keys = list(self._parts)
+        firsts = self._consumer.beginning_offsets(keys, ASK_MS)
+        for key, end in self._consumer.end_offsets(keys, ASK_MS).items():
+            part = self._parts[key]
+            if (lost := firsts[key] - part.position) > 0:
+                metrics.lost(lost)
+                log.error(
+                    "%d messages are lost: Kafka deleted them from partition %d of %s before they "
+                    "were read; raise its retention, or add workers",
+                    *(lost, key.partition, key.topic),
+                )
+                part.position = firsts[key]
+                self._consumer.seek(key, part.position)
+            elif part.position > end or (key in truncated and part.told):
+                log.warning("%s was cut short; reading partition %d from its start", *key)
+                self._restart(key, f"{part.epoch.partition('/')[0]}/{secrets.token_hex(4)}")
+
+
+@contextmanager
+def _patient() -> Iterator[None]:
+    """A broker that is away, or a topic that is, is asked again at the next poll."""
+    try:
+        yield
+    except KafkaError as error:
+        if not error.retriable:
+            raise
+
+
+def read_topic(kafka: KafkaConfig, topic: str, newest: float = math.inf) -> Iterator[list[Record]]:
+    """All that a topic holds now, or about so many of its newest records. No group is joined."""
+    with (
+        closing(clients.consumer(kafka, **READER)) as consumer,
+        closing(clients.admin(kafka)) as admin,
+    ):
+        ends = clients.end_offsets(consumer, topic)
+        firsts = consumer.beginning_offsets(list(ends), clients.CONNECT_MS)
+        share = min(newest / max(sum(ends.values()) - sum(firsts.values()), 1), 1)
+        epoch = clients.identify(admin, topic)[0]
+        starts = {
+            key.partition: Position(epoch, end - int((end - firsts[key]) * share))
+            for key, end in ends.items()
+        }
+        consumer.assign(list(ends))
+        source = Source(consumer, admin, topic, starts, numbered(ends))
+        heard_at = time.monotonic()
+        while not source.finished:
+            if records := source.poll():
+                yield records
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > STALL_S:
+                raise DtsError(f"Kafka at {kafka.bootstrap_servers} stopped answering")
+
+
+def numbered(offsets: Mapping[TopicPartition, int]) -> dict[int, int]:
+    return {key.partition: offset for key, offset in offsets.items()}

@@ -1,144 +1,226 @@
-"""One series: how far it has come, which of its windows are due, and what it leaves behind.
+"""One series' readings: a log of new ones, rows in memory, and pages in the store.
 
-Windows are numbered from the epoch: window `n` starts at step `n * window`.
+A new reading is only appended to the log, as one row of bytes. The log is folded in when a window
+is due, so that NumPy is called once a window and not once a reading.
 """
 
-import math
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from dts_stream.windows.batch import Layout
-from dts_stream.windows.store import Store
+from dts_stream.windows import intervals, pages
+from dts_stream.windows.grid import keep_apart, phases, snap
+from dts_stream.windows.pages import NO_PAGES, Ref, Store
+from dts_stream.windows.readings import Schema
+from dts_stream.windows.rows import Rows, join, merge, ranks
+from dts_stream.windows.rules import NEVER, PAGE, Rules
 
-NEVER = -(2**50)  # a step or window before any other
-SEALED = -1
-SPREAD = -1
-
-
-@dataclass(frozen=True)
-class Rules:
-    """Lengths are in steps."""
-
-    layout: Layout
-    lateness: int
-    max_gap: int
-    channels: int
-
-    def closed(self, step: int) -> int:
-        """The newest window whose span ends at or before this step."""
-        return (step - self.layout.lookahead) // self.layout.window - 1
-
-    def span_end(self, window: int) -> int:
-        return (window + 1) * self.layout.window + self.layout.lookahead
-
-    def first_open(self, progress: int) -> int:
-        """The oldest window that can still be revised."""
-        return self.closed(progress - self.lateness) + 1
-
-    def first_accepted(self, progress: int) -> int:
-        """The oldest step that touches no window but those that can still be revised."""
-        return self.span_end(self.first_open(progress) - 1)
+LOG_HEAD = 2  # int64 columns before the bits of a reading's values: its time, and its doubts
+UNCHANGED = -NEVER
+_SURE_STEPS = 8  # in fewer, jitter passes for a phase
 
 
-class Tombstone(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """What an expired series has sent, so that nothing it sends later is hidden behind that.
+class Head(msgspec.Struct, array_like=True, gc=False):
+    """The small part of a series' state. Times are on the windower's silence clock."""
 
-    Windows before `floor`, and those that `sent` marks SEALED, hold measurements that are no
-    longer known, so they stay as they are. The others held only estimates, and are outranked.
-    """
-
-    floor: int
-    sent: dict[int, int]
-
-    def seals(self, window: int) -> bool:
-        return window < self.floor or self.sent.get(window) == SEALED
-
-
-class Due(NamedTuple):
-    window: int
-    revision: int
-    step: np.ndarray  # the steps of its span that have a reading
-    values: np.ndarray
-
-
-class Track(msgspec.Struct, array_like=True, gc=False):
-    partition: int  # or SPREAD
-    oldest_mark: int
-    store: Store | None = None  # None also in a saved change that leaves the store as it was
-    log: bytearray = msgspec.field(default_factory=bytearray)
-    progress: int = NEVER  # the newest step that two readings vouch for: lateness counts from it
-    last: int = NEVER  # the latest arrival beyond `progress`
-    head: int = NEVER  # the newest step that is not a lone jump: it closes windows
-    closes_at: int = NEVER  # a head at this step closes another window
-    revises_below: int = NEVER  # a reading before this step touches a closed or sent window
-    first_open: int = NEVER
-    sent: dict[int, int] = {}  # the revisions of the open windows
-    arrived_ms: float = 0  # on the silence clock, as is `wake_ms`
+    front: int  # the step that the series has come to, which closes its windows
+    moved_ms: float  # when it came there
     wake_ms: float = 0
+    phase_ms: int | None = None  # until its first readings have settled it
+    stray: int = NEVER  # the last reading far from the front; a second one moves the front
+    through: int = NEVER  # windows up to this one went out before they closed
+    pending: set[int] = set()  # windows whose span has changed since they went out
+    sealed: list[int] = []  # the edges of the steps whose measurements are no longer known
+    backlog: set[int] = set()  # pages in memory that are in or beside an outage
+    resting: bool = False  # silent, with nothing left to send
+    expired_ms: float | None = None  # by the wall clock
 
-    def note(self, step: int, near: int) -> None:
-        """Move on to a step beyond `progress`. It takes two readings to move `progress` itself."""
-        if step != self.last:
-            self.progress = max(self.progress, min(step, self.last))
-            self.last = step
-            self.head = max(self.head, step if step - self.progress <= near else self.progress)
 
-    def collect(
-        self, rules: Rules, tombstone: Tombstone | None, through: int, flush: bool
-    ) -> Iterator[Due]:
-        """Yield each window that is closed or sent and has changed, then drop what is not needed.
+class Folded(NamedTuple):
+    opened: np.ndarray  # the steps that had no measurement before
+    displaced: int
 
-        Windows up to `through` count as closed, and with `flush` those up to the newest reading.
-        """
-        layout, size = rules.layout, rules.layout.window
-        rows, seen = (self.store or Store()).fold(self.log, rules.channels)
-        self.log = bytearray()
-        steps, closed = rows.step.data, rules.closed(self.head)
-        through = max(through, closed, steps[-1] // size if flush else NEVER)
-        through = max([through, *self.sent])
-        for window in self._within_reach(rules, steps, through):
-            start = window * size
-            first = bisect_left(steps, start - layout.context)
-            stop = bisect_left(steps, rules.span_end(window))
-            revision = int(np.add.reduce(rows.readings[first:stop], dtype=np.int32))
-            if tombstone:
-                if tombstone.seals(window):
-                    continue
-                revision += tombstone.sent.get(window, 0)
-            if self.sent.get(window) == revision:
-                continue
-            reach = bisect_left(steps, start - rules.max_gap), bisect_left(steps, start + size)
-            if not all(map(math.isnan, rows.values[slice(*reach)].flat)):
-                self.sent[window] = revision
-                yield Due(window, revision, rows.step[first:stop], rows.values[first:stop])
 
-        self.first_open = rules.first_open(self.progress)
-        self.sent = {window: n for window, n in self.sent.items() if window >= self.first_open}
-        self.closes_at = rules.span_end(closed + 1)
-        self.revises_below = rules.span_end(max([closed, *self.sent]))
-        keep = bisect_left(steps, self.first_open * size - layout.context)
-        self.store = Store.of(rows, seen, keep, rules.first_accepted(self.progress))
-        self.oldest_mark = int(rows.mark[keep:].min())
+@dataclass(slots=True)
+class Track:
+    schema: Schema
+    head: Head
+    rows: Rows
+    log: bytearray = field(default_factory=bytearray)
+    index: np.ndarray = field(default_factory=lambda: NO_PAGES)
+    # What the journal has yet to hear of.
+    saved_log: int = 0  # bytes
+    changed_from: int = UNCHANGED  # a step
+    index_changed: bool = False
+    # What `settle` derives from the above, for the loop over readings.
+    origin_ms: int = 0
+    open_from: int = NEVER
+    closes_at: int = NEVER
+    revises_below: int = NEVER
 
-    def _within_reach(self, rules: Rules, steps: Sequence[int], through: int) -> Iterator[int]:
-        """The open windows that have a reading inside them, or at most `max_gap` steps before."""
-        window, size = self.first_open, rules.layout.window
-        while (row := bisect_left(steps, window * size - rules.max_gap)) < len(steps):
-            window = max(window, steps[row] // size)
-            if window > through:
-                return
-            yield window
-            window += 1
+    @property
+    def width(self) -> int:
+        """Of a row of the log, in bytes."""
+        return 8 * (LOG_HEAD + self.rows.channels)
 
-    def tombstone(self, rules: Rules, earlier: Tombstone | None) -> Tombstone:
-        """What to remember once everything has been collected."""
-        size, earlier = rules.layout.window, earlier or Tombstone(NEVER, {})
-        floor = max(self.head // size + 1, earlier.floor)
-        steps = (self.store or Store()).fold(self.log, rules.channels)[0].step
-        sent = earlier.sent | self.sent | dict.fromkeys((steps // size).tolist(), SEALED)
-        return Tombstone(floor, {window: n for window, n in sent.items() if window >= floor})
+    @property
+    def size(self) -> int:
+        return self.rows.table.nbytes + len(self.log)
+
+    def settle(self, rules: Rules) -> None:
+        head, size, closed = self.head, rules.layout.window, rules.closed(self.head.front)
+        self.origin_ms = (head.phase_ms or 0) - (rules.step_ms - 1) // 2
+        self.open_from = -(-head.sealed[-1] // size) * size if head.sealed else NEVER
+        self.closes_at = rules.closes_at(closed + 1)
+        self.revises_below = rules.closes_at(max(closed, head.through))
+
+    def is_sealed(self, window: int, rules: Rules) -> bool:
+        size = rules.layout.window
+        return intervals.overlaps(self.head.sealed, window * size, (window + 1) * size)
+
+    def widen(self, schema: Schema) -> None:
+        """Take a schema that has the present channels first, and then others."""
+        more = len(schema.channels) - self.rows.channels
+        nothing = np.array(np.nan).view(np.int64)
+        self.log = bytearray(np.pad(self._logged(), ((0, 0), (0, more)), constant_values=nothing))
+        self.schema, self.rows = schema, self.rows.widened(len(schema.channels))
+        self.saved_log, self.changed_from = 0, NEVER
+
+    def begin(self, rules: Rules) -> bool:
+        """Whether a window with a reading has closed. If so, those up to now give the phase."""
+        first = (int(self._logged()[:, 0].min()) - self.origin_ms) // rules.step_ms
+        if begun := first // rules.layout.window <= rules.closed(self.head.front):
+            self._find_phase(rules)
+        self.settle(rules)
+        return begun
+
+    def _find_phase(self, rules: Rules) -> None:
+        time_ms, head = self._logged()[:, 0], self.head
+        times, (steps, offset_ms) = np.unique(time_ms), snap(time_ms, rules.step_ms)
+        head.phase_ms = int(phases(np.zeros(len(times), int), times, rules.step_ms)[0])
+        # A few steps show a phase only if it is exact, or far from the epoch's grid.
+        exact = len(times) > 2 and not np.ptp(offset_ms)
+        far = len(times) <= _SURE_STEPS and abs(head.phase_ms) > rules.step_ms / 4
+        few = len(np.unique(snap(times - head.phase_ms, rules.step_ms)[0])) < _SURE_STEPS
+        if few and not (exact or far):
+            head.phase_ms = 0
+        if len(at_front := time_ms[steps == head.front]):
+            head.front = int(snap(at_front - head.phase_ms, rules.step_ms)[0].max())
+        self.settle(rules)
+
+    def fold(self, rules: Rules, store: Store, garbage: list[Ref]) -> Folded:
+        """Move the log's readings into the rows, and note the windows that they change."""
+        if self.head.phase_ms is None:
+            self._find_phase(rules)
+        head, log = self.head, self._logged()
+        step, offset_ms = snap(log[:, 0] - head.phase_ms, rules.step_ms)
+        if len(self.index) and step.min() - 1 < (self.index["page"][-1] + 1) * PAGE:
+            self.thaw(np.union1d((step - 1) // PAGE, (step + 1) // PAGE), store, garbage)
+        if np.abs(offset_ms).max() > rules.step_ms / 4:
+            step, offset_ms = self._apart(step, offset_ms, rules)
+        before, values = self.rows.step, log[:, LOG_HEAD:].view(np.float64)
+        self.rows, changed, displaced = merge(self.rows, step, ranks(offset_ms, log[:, 1]), values)
+        self.log, self.saved_log = bytearray(), 0
+        self.changed_from = min(self.changed_from, int(step.min()))
+        if not len(changed):
+            return Folded(changed, 0)
+        first, last = int(changed[0]), int(changed[-1])
+        if last - first <= rules.layout.span:
+            head.pending.update(rules.seeing(first, last))
+        else:
+            for run in np.split(changed, np.flatnonzero(np.diff(changed) > rules.layout.span) + 1):
+                head.pending.update(rules.seeing(int(run[0]), int(run[-1])))
+        if len(before) and first <= before[-1]:
+            behind = np.setdiff1d(changed[changed < before[-1]] // PAGE, before // PAGE)
+            head.backlog.update(behind.tolist())
+            changed = np.setdiff1d(changed, before, assume_unique=True)
+        return Folded(changed, displaced)
+
+    def thaw(self, wanted: Iterable[int], store: Store, garbage: list[Ref]) -> None:
+        """Bring those of these pages that are in the store back into memory."""
+        chosen = np.isin(self.index["page"], np.fromiter(wanted, np.int64))
+        if not chosen.any():
+            return
+        entries = self.index[chosen]
+        parts = [pages.unpack(store.get(ref)) for ref in pages.refs(entries)]
+        rows = join([self.rows, *(part.widened(self.rows.channels) for part in parts)])
+        self.rows = rows[rows.step.argsort(kind="stable")]
+        self.head.backlog.update(entries["page"][entries["outage"]].tolist())
+        self.changed_from = min(self.changed_from, int(entries["page"][0]) * PAGE)
+        self.index, self.index_changed = self.index[~chosen], True
+        garbage += pages.refs(entries)
+
+    def spare_pages(self, rules: Rules, everything: bool) -> Iterator[tuple[int, Rows]]:
+        """The pages in memory that neither the next window nor a waiting revision needs."""
+        if not len(self.rows):
+            return
+        head, layout, step = self.head, rules.layout, self.rows.step
+        # The window that went out last stays too, for readings that are a little late.
+        first = (rules.closed(head.front) * layout.window - layout.context) // PAGE
+        needed = set() if everything else set(range(first, head.front // PAGE + 2))
+        if step[0] // PAGE in needed and step[-1] // PAGE in needed:
+            return
+        if not everything:
+            needed |= span_pages([w for w in head.pending if w <= rules.closed(head.front)], rules)
+        for page in sorted(set((step // PAGE).tolist()) - needed):
+            yield page, self.rows.between(page * PAGE, (page + 1) * PAGE)
+
+    def freeze(self, stored: Iterable[tuple[int, Rows, Ref]], now_ms: float) -> None:
+        """Note that these pages are in the store, and let go of their rows."""
+        backlog = self.head.backlog
+        entries = [
+            (page, now_ms, page in backlog or pages.has_outage(page, rows), ref)
+            for page, rows, ref in stored
+        ]
+        backlog.difference_update(entry[0] for entry in entries)
+        index = np.concatenate([self.index, np.array(entries, pages.INDEX)])
+        self.index, self.index_changed = index[index["page"].argsort(kind="stable")], True
+        self.shed()
+
+    def shed(self) -> None:
+        """Let go of the rows whose pages are in the store."""
+        if len(self.index):
+            page, stored = self.rows.step // PAGE, self.index["page"]
+            self.rows = self.rows[stored.take(stored.searchsorted(page), mode="clip") != page]
+
+    def prune(self, rules: Rules, level_ms: float, garbage: list[Ref]) -> None:
+        """Drop the pages that can no longer be revised."""
+        head, held = self.head, set((self.rows.step // PAGE).tolist())
+        lapsed = pages.lapsed(self.index, held, head.sealed, head.front, rules, level_ms)
+        if lapsed.any():
+            # What the log holds has been let in, so its windows must be able to go out.
+            logged = (self._logged()[:, 0] - self.origin_ms) // rules.step_ms // rules.layout.window
+            unsent = span_pages(head.pending | set(logged.tolist()), rules)
+            lapsed &= ~np.isin(self.index["page"], list(unsent))
+            self.drop(lapsed, held | unsent, rules, garbage)
+
+    def drop(self, chosen: np.ndarray, held: set[int], rules: Rules, garbage: list[Ref]) -> None:
+        dropped, self.index, self.index_changed = self.index[chosen], self.index[~chosen], True
+        garbage += pages.refs(dropped)
+        kept = [*held, *self.index["page"].tolist()]
+        pages.seal(self.head.sealed, dropped["page"].tolist(), kept)
+        self.settle(rules)
+
+    def _logged(self) -> np.ndarray:
+        return np.frombuffer(self.log, np.int64).reshape(-1, self.width // 8)
+
+    def _apart(
+        self, step: np.ndarray, offset_ms: np.ndarray, rules: Rules
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """New readings about halfway between two steps go the way that their neighbours went."""
+        near = self.rows.between(int(step.min()) - PAGE, int(step.max()) + PAGE)
+        both = np.concatenate([step, near.step]), np.concatenate([offset_ms, near.offset_ms])
+        apart = keep_apart(np.zeros_like(both[0]), *both, rules.step_ms)
+        moved = apart[0][: len(step)]
+        # The windower has let each reading in by its nearest step.
+        allowed = ~intervals.holds(self.head.sealed, moved)
+        return np.where(allowed, moved, step), np.where(allowed, apart[1][: len(step)], offset_ms)
+
+
+def span_pages(windows: Iterable[int], rules: Rules) -> set[int]:
+    layout = rules.layout
+    firsts = (window * layout.window - layout.context for window in windows)
+    return {p for at in firsts for p in range(at // PAGE, (at + layout.span - 1) // PAGE + 1)}

@@ -1,32 +1,33 @@
-"""Readings in, due windows out, for many series. Pure: time is passed in, refusals are returned.
+"""Readings in, due windows out, for many series. Time is passed in, and refusals are returned.
 
-The caller repeats `advance`, `add` and `ready`, in that order. Any of them may come at any time,
-so an early or a repeated timer does no harm.
+The caller repeats `clock.advance`, `add` and `ready`, in that order. Any of them may come at any
+time, so an early or a repeated timer does no harm.
 """
 
 import math
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from dts_stream.config import Config
-from dts_stream.errors import DtsError
-from dts_stream.windows.batch import Layout, Spans
-from dts_stream.windows.grid import snap
-from dts_stream.windows.readings import Readings, Ready
-from dts_stream.windows.store import log_rows, log_width
-from dts_stream.windows.track import NEVER, SPREAD, Due, Rules, Tombstone, Track
+from dts_stream.windows import front
+from dts_stream.windows.batch import Spans
+from dts_stream.windows.due import Due, cut, newest_window
+from dts_stream.windows.fleet import Fleet
+from dts_stream.windows.pages import Store
+from dts_stream.windows.readings import Heading, Readings, Ready, Schema
+from dts_stream.windows.rows import EARLY, TARDY, Rows
+from dts_stream.windows.rules import GRACE_STEPS, NEVER, Rules
+from dts_stream.windows.track import Head, Track
 
-STATE_VERSION = 1
-BATCH_CELLS = 280_000
-MIN_EXPIRY_S = 7200  # a device that uploads hourly keeps its state, however short its step
+BATCH_CELLS = 280_000  # as many as keep the model's tensors in a core's cache
+BEHIND_COALESCE_MS = 30_000  # on a backlog, more readings for the same windows are likely
+CLOCK_SLACK_MS = 60_000  # beside a step: how far a device's clock may differ, and still be right
+FOLD_READINGS, PHASE_READINGS = 128, 4096  # the longest log, and before the phase is known
 MIN_SCAN_MS = 100
-GRACE_STEPS = 2  # a reading is due after one step, and may be late by most of another
-MIN_FOLD_READINGS = 128
+RETRY_MS, RETRIES, MOST_RETRIES = 10_000, 8, 100_000  # each wait is four times the last: two days
 
 
 class Added(NamedTuple):
@@ -34,233 +35,230 @@ class Added(NamedTuple):
     late: int  # readings that revise a window
 
 
-class _Saved(msgspec.Struct, array_like=True):
-    shape: list[int]
-    clock: tuple[float, float, bool, float | None]
-    closing: dict[str, float]
-    revising: dict[str, float]
-    tracks: dict[str, Track | None]
-    tombstones: dict[str, Tombstone | None]
-
-
 class Windower:
-    def __init__(self, config: Config, channels: int, step_ms: int, model_context: int) -> None:
-        if step_ms >= 2**32 - 2:
-            raise DtsError(f"the model's step is {step_ms} ms; a stream's must be under 49 days")
-        windows, self._limits = config.windows, config.limits
-        layout = Layout.of(windows, model_context)
-        self.rules = Rules(layout, windows.lateness, windows.max_gap, channels)
-        self.shape = [step_ms, channels, layout.context, layout.window, layout.lookahead]
-        self._step_ms, self._coalesce_ms = step_ms, config.output.coalesce_s * 1000
-        self._expire_ms = max((layout.span + windows.lateness) * step_ms, MIN_EXPIRY_S * 1000.0)
-        if self._limits.expire_s is not None:
-            self._expire_ms = self._limits.expire_s * 1000
-        self._tracks: dict[str, Track] = {}
-        self._tombstones: OrderedDict[str, Tombstone] = OrderedDict()
+    """`schema` is that of the readings and of the windows. A series may hold further channels."""
+
+    def __init__(self, config: Config, schema: Schema, model_context: int, store: Store) -> None:
+        self.schema, self.rules = schema, Rules.of(config, schema.step_ms, model_context)
+        self.fleet = Fleet(self.rules, store, config.limits.series, config.limits.memory_mb << 20)
+        self._coalesce_ms = config.output.coalesce_s * 1000
         # Series that have a window to send, and since when.
-        self._closing: dict[str, float] = {}
-        self._revising: dict[str, float] = {}
-        # The silence clock runs only while the source is caught up.
-        self._now_ms, self._clock_ms, self._caught_up = 0.0, 0.0, False
-        self._scan_ms = math.inf
-        # What `dump` has yet to save: series, with whether their stores changed too, and the
-        # tombstones made or, as None, dropped.
-        self._changed: dict[str, bool] = {}
-        self.expired: dict[str, Tombstone | None] = {}
+        self.closing: dict[str, float] = {}
+        self.revising: dict[str, float] = {}
+        # Windows on which the model failed: by series and window, how often, and when to try next.
+        self.retries: dict[tuple[str, int], tuple[int, float]] = {}
+        self._scan_ms = self._retry_ms = 0.0
 
     def __len__(self) -> int:
-        return len(self._tracks)
+        return len(self.fleet.active)
 
-    def __contains__(self, series: object) -> bool:
-        return series in self._tracks
-
-    def advance(self, now_ms: float, caught_up: bool) -> None:
-        """Set the time. Silence accrues between two calls that both find the source caught up."""
-        if caught_up and self._caught_up:
-            self._clock_ms += max(now_ms - self._now_ms, 0)
-        self._now_ms, self._caught_up = max(now_ms, self._now_ms), caught_up
-
-    def add(self, readings: Readings) -> Added:
-        """Take readings in order of arrival. How they are split over calls changes nothing."""
-        steps, offsets = snap(readings.time_ms, self._step_ms)
-        log, width = log_rows(readings, steps, offsets), log_width(self.rules.channels)
-        rules, tracks, tombstones = self.rules, self._tracks, self._tombstones
-        size, fold_bytes = rules.layout.window, MIN_FOLD_READINGS * width
-        clock_ms = self._clock_ms
-        wake_ms = clock_ms + min(GRACE_STEPS * self._step_ms, self._expire_ms)
-        refused, late = [], 0
-        columns = readings.series, steps.tolist(), readings.partition.tolist()
-        for row, (key, step, partition) in enumerate(zip(*columns, strict=True)):
-            if key in tombstones and tombstones[key].seals(step // size):
-                refused.append((row, "expired"))
-                continue
+    def add(self, readings: Readings, room: float = math.inf) -> Added:
+        """Take readings in order of arrival, and at most `room` more series."""
+        fleet, rules, schema = self.fleet, self.rules, self.schema
+        tracks, changed, size, step_ms = (
+            fleet.active,
+            fleet.changed,
+            rules.layout.window,
+            rules.step_ms,
+        )
+        logs = {schema: self._log(readings, schema)}
+        log, now_ms, arrival_ms = logs[schema], fleet.clock.now_ms, fleet.clock.arrival_ms
+        wake_ms = arrival_ms + min(GRACE_STEPS * step_ms, rules.expire_ms)
+        refused, late, room = [], 0, room + len(tracks)
+        for row, (key, time_ms) in enumerate(zip(readings.series, readings.time_ms.tolist())):  # noqa: B905
             if (track := tracks.get(key)) is None:
-                if len(tracks) >= self._limits.series:
+                if len(tracks) >= room:
                     refused.append((row, "too_many_series"))
                     continue
-                track = tracks[key] = Track(partition, int(readings.mark[row]))
-            elif partition != track.partition:
-                track.partition = SPREAD
-            self._changed.setdefault(key, False)
-            if step <= track.progress and step < rules.first_accepted(track.progress):
-                spread = track.partition == SPREAD
-                refused.append((row, "late_across_partitions" if spread else "late"))
+                track = self.admit(key, time_ms)
+            head, step = track.head, (time_ms - track.origin_ms) // step_ms
+            if step < track.open_from and track.is_sealed(step // size, rules):
+                refused.append((row, "late"))
                 continue
-            if step > track.progress:
-                track.note(step, size)
-            if len(track.log) >= fold_bytes:
-                held = track.store.open_readings if track.store else 0
-                if held >= self._limits.open_readings and track.head < track.closes_at:
-                    refused.append((row, "too_many_readings"))
-                    continue
-                # Folding costs as much as what is held, so a large store waits for a long log.
-                if len(track.log) * 8 >= min(held, self._limits.open_readings // 8) * width:
-                    self._closing.setdefault(key, self._now_ms)
-            track.log += log[row * width : (row + 1) * width]
-            track.arrived_ms, track.wake_ms = clock_ms, wake_ms
-            if track.head >= track.closes_at:
-                self._closing.setdefault(key, self._now_ms)
+            if head.front < step <= head.front + size:
+                head.front, head.stray = step, NEVER
+                head.moved_ms, head.wake_ms, head.resting = arrival_ms, wake_ms, False
+            elif step > head.front and front.leap(head, step, rules):
+                head.moved_ms, head.wake_ms, head.resting = arrival_ms, wake_ms, False
+            elif head.resting:
+                self.revising.setdefault(key, now_ms)
+            own = log
+            if track.schema is not schema and (own := logs.get(track.schema)) is None:  # type: ignore[assignment]
+                own = logs[track.schema] = self._log(readings, track.schema)
+            track.log += own[row].data
+            changed[key] = None
+            if head.front >= track.closes_at:
+                if head.phase_ms is not None or track.begin(rules):
+                    self.closing.setdefault(key, now_ms)
             elif step < track.revises_below:
-                self._revising.setdefault(key, self._now_ms)
+                self.revising.setdefault(key, now_ms)
             late += step < track.revises_below
+            if len(track.log) >= FOLD_READINGS * own.strides[0]:
+                self._shorten(track)
         if len(readings):
             self._scan_ms = min(self._scan_ms, wake_ms)
+        fleet.grown += log.nbytes
         return Added(refused, late)
+
+    def admit(self, series: str, time_ms: int, phase_ms: int | None = None) -> Track:
+        """Begin a series at this time, or bring an expired one back."""
+        rules, arrival_ms = self.rules, self.fleet.clock.arrival_ms
+        if not (track := self.fleet.find(series)):
+            step = (time_ms - (phase_ms or 0) + (rules.step_ms - 1) // 2) // rules.step_ms
+            head = Head(step, arrival_ms, phase_ms=phase_ms)
+            track = Track(self.schema, head, Rows.empty(len(self.schema.channels)))
+            track.settle(rules)
+        track.head.expired_ms = None
+        track.head.wake_ms = arrival_ms + min(GRACE_STEPS * rules.step_ms, rules.expire_ms)
+        self.fleet.place(series, track)
+        self.fleet.changed[series] = None
+        return track
 
     def ready(self, *, revisions: bool = False, flush: bool = False) -> Iterator[Ready]:
         """The due windows, in batches across series. They count as sent, so read to the end.
 
         `revisions` takes those still being coalesced too, and `flush` everything that is held.
         """
-        layout, channels = self.rules.layout, self.rules.channels
+        layout, channels = self.rules.layout, len(self.schema.channels)
         due = self._due(revisions or flush, flush)
         while batch := list(islice(due, max(BATCH_CELLS // (layout.span * channels), 1))):
-            start = np.array([item.window for _, item, _ in batch]) * layout.window
+            start = np.array([heading.window for heading, _ in batch]) * layout.window
             values = np.full((len(batch), layout.span, channels), np.nan)
-            for span, first, (_, item, _) in zip(values, start.tolist(), batch, strict=True):
+            for span, first, (_, item) in zip(values, start.tolist(), batch, strict=True):
                 whole = len(item.step) == layout.span
                 span[slice(None) if whole else item.step - (first - layout.context)] = item.values
-            keys, items, due_ms = zip(*batch, strict=True)
-            revision = [item.revision for item in items]
-            yield Ready(Spans(layout, start, values), list(keys), revision, list(due_ms))
+            yield Ready(Spans(layout, start, values), [heading for heading, _ in batch])
+            self.fleet.relieve()
+        self.fleet.relieve()
 
-    def skip(self, *, flush: bool = False) -> None:
-        """Count the due windows as sent without building them, to rebuild state after a restart."""
-        for _ in self._due(True, flush):
-            pass
+    def retry(self, failed: Iterable[Heading]) -> None:
+        """Send these windows again later, since the model failed on them."""
+        for heading in failed:
+            if heading.attempt < RETRIES and len(self.retries) < MOST_RETRIES:
+                due_ms = self.fleet.clock.now_ms + RETRY_MS * 4**heading.attempt
+                self.retries[heading.series, heading.window] = heading.attempt + 1, due_ms
+                self._retry_ms = min(self._retry_ms, due_ms)
 
     def next_due_ms(self) -> float | None:
         """When `ready` may next have something, if no reading comes. None if it never will."""
-        times = [self._now_ms + self._scan_ms - self._clock_ms, *islice(self._closing.values(), 1)]
-        times += [since + self._coalesce_ms for since in islice(self._revising.values(), 1)]
-        return max(min(times), self._now_ms) if self._tracks else None
+        clock = self.fleet.clock
+        times = [clock.now_ms + self._scan_ms - clock.silence_ms, *islice(self.closing.values(), 1)]
+        times += [since + self._coalesce_ms for since in islice(self.revising.values(), 1)]
+        soonest_ms = min([*times, self._retry_ms])
+        return max(soonest_ms, clock.now_ms) if soonest_ms < math.inf else None
 
-    def oldest_marks(self) -> dict[int, int]:
-        """The lowest mark still needed, by partition. Series that use several are under SPREAD."""
-        oldest: dict[int, int] = {}
-        for track in self._tracks.values():
-            if track.oldest_mark < oldest.get(track.partition, math.inf):
-                oldest[track.partition] = track.oldest_mark
-        return oldest
+    def clear(self) -> None:
+        """Forget every series."""
+        self.fleet.clear()
+        for waiting in (self.closing, self.revising, self.retries):
+            waiting.clear()
 
     def census(self) -> tuple[int, int]:
         """The numbers of live and of silent series."""
-        quiet_ms = self._clock_ms - GRACE_STEPS * self._step_ms
-        silent = sum(track.arrived_ms <= quiet_ms for track in self._tracks.values())
-        return len(self._tracks) - silent, silent
+        quiet_ms = self.fleet.clock.silence_ms - GRACE_STEPS * self.rules.step_ms
+        silent = sum(track.head.moved_ms <= quiet_ms for track in self.fleet.active.values())
+        return len(self) - silent, silent
 
-    def forget_changes(self) -> None:
-        """For a caller that saves `expired` and no more. `dump` does this itself."""
-        self.expired, self._changed = {}, {}
+    def _log(self, readings: Readings, schema: Schema) -> np.ndarray:
+        """The readings as rows of a log that has this schema."""
+        values = readings.values
+        if schema is not self.schema:
+            values = np.full((len(readings), len(schema.channels)), np.nan)
+            values[:, self._columns(schema)] = readings.values
+        delay_ms, slack_ms = readings.sent_ms - readings.time_ms, schema.step_ms + CLOCK_SLACK_MS
+        doubts = EARLY * (delay_ms < -slack_ms) + TARDY * (delay_ms > slack_ms)
+        return np.column_stack([readings.time_ms, doubts, values.view(np.int64)])
 
-    def bury(self, tombstones: Iterable[tuple[str, Tombstone | None]]) -> None:
-        """Restore what `expired` held."""
-        for key, tombstone in tombstones:
-            self._tombstones.pop(key, None)
-            if tombstone:
-                self._tombstones[key] = tombstone
+    def _columns(self, schema: Schema) -> list[int]:
+        place = {name: column for column, name in enumerate(schema.channels)}
+        return [place[name] for name in self.schema.channels]
 
-    def dump(self, *, changes: bool = False) -> bytes:
-        """The whole state, or only what changed since the last dump, which is far smaller."""
-        tracks: dict[str, Track | None] = {} if changes else dict(self._tracks)
-        for key, stored in self._changed.items() if changes else ():
-            track = self._tracks.get(key)
-            if track and not stored:
-                track = msgspec.structs.replace(track, store=None)
-            tracks[key] = track
-        scan_ms = None if math.isinf(self._scan_ms) else self._scan_ms
-        clock = self._now_ms, self._clock_ms, self._caught_up, scan_ms
-        tombstones: Mapping[str, Tombstone | None] = self.expired if changes else self._tombstones
-        self.forget_changes()
-        saved = _Saved(self.shape, clock, self._closing, self._revising, tracks, dict(tombstones))
-        return bytes([STATE_VERSION]) + msgspec.msgpack.encode(saved)
+    def _shorten(self, track: Track) -> None:
+        # Folding costs as much as what is held, so a long series waits for a long log.
+        least = PHASE_READINGS if track.head.phase_ms is None else len(track.rows) // 4
+        if len(track.log) >= least * track.width:
+            self.fleet.fold(track)
 
-    def load(self, dump: bytes) -> None:
-        """Apply a dump to a new windower: first a whole one, if any, then the changes in order."""
-        if dump[0] != STATE_VERSION:
-            raise DtsError(f"the saved state is of version {dump[0]}; start without the savepoint")
-        saved = msgspec.msgpack.decode(dump[1:], type=_Saved)
-        if saved.shape != self.shape:
-            raise DtsError("the saved state has other windows or channels; start without it")
-        self._now_ms, self._clock_ms, self._caught_up, scan_ms = saved.clock
-        self._scan_ms = math.inf if scan_ms is None else scan_ms
-        self._closing, self._revising = saved.closing, saved.revising
-        for key, track in saved.tracks.items():
-            if track is None:
-                self._tracks.pop(key, None)
-                continue
-            if track.store is None and key in self._tracks:
-                track.store = self._tracks[key].store
-            self._tracks[key] = track
-        self.bury(saved.tombstones.items())
-
-    def _due(self, revisions: bool, flush: bool) -> Iterator[tuple[str, Due, float]]:
-        due, self._closing = self._closing, {}
-        for key, since_ms in self._revising.items():
-            if not revisions and since_ms + self._coalesce_ms > self._now_ms:
+    def _due(self, revisions: bool, flush: bool) -> Iterator[tuple[Heading, Due]]:
+        clock, tracks = self.fleet.clock, self.fleet.active
+        attempts, due, self.closing = self._retried(), self.closing, {}
+        wait_ms = max(self._coalesce_ms, BEHIND_COALESCE_MS * clock.behind)
+        for key, since_ms in self.revising.items():
+            if not revisions and since_ms <= clock.now_ms < since_ms + wait_ms:
                 break
-            due.setdefault(key, self._now_ms)
+            due.setdefault(key, clock.now_ms)
         if flush:
-            due = dict.fromkeys(self._tracks, self._now_ms) | due
+            due = dict.fromkeys(tracks, clock.now_ms) | due
         for key, since_ms in due.items():
-            yield from self._collect(key, since_ms, NEVER, flush)
-        if self._clock_ms >= self._scan_ms:
-            for key in [k for k, track in self._tracks.items() if track.wake_ms <= self._clock_ms]:
+            for item in self._collect(key, NEVER, flush):
+                yield self._headed(key, item, since_ms, attempts.get((key, item.window), 0))
+        if clock.silence_ms >= self._scan_ms:
+            for key in [k for k, t in tracks.items() if t.head.wake_ms <= clock.silence_ms]:
                 yield from self._wake(key)
-            wake_ms = min((track.wake_ms for track in self._tracks.values()), default=math.inf)
+            wake_ms = min((track.head.wake_ms for track in tracks.values()), default=math.inf)
             # A scan visits every series, so the more there are, the rarer it is.
-            self._scan_ms = max(wake_ms, self._clock_ms + MIN_SCAN_MS + len(self._tracks) / 100)
+            self._scan_ms = max(wake_ms, clock.silence_ms + MIN_SCAN_MS + len(tracks) / 100)
 
-    def _collect(
-        self, key: str, since_ms: float, through: int, flush: bool
-    ) -> Iterator[tuple[str, Due, float]]:
-        self._revising.pop(key, None)
-        self._changed[key] = True
-        for due in self._tracks[key].collect(self.rules, self._tombstones.get(key), through, flush):
-            yield key, due, since_ms
+    def _retried(self) -> dict[tuple[str, int], int]:
+        """Make the windows pending whose next try has come. Returns how often each has failed."""
+        now_ms = self.fleet.clock.now_ms
+        if now_ms < self._retry_ms:
+            return {}
+        attempts = {name: count for name, (count, at) in self.retries.items() if at <= now_ms}
+        for series, window in attempts:
+            del self.retries[series, window]
+            if self.fleet.find(series):
+                head = self.admit(series, 0).head
+                head.pending.add(window)
+                self.closing.setdefault(series, now_ms)
+                self._scan_ms = min(self._scan_ms, head.wake_ms)
+        self._retry_ms = min((at for _, at in self.retries.values()), default=math.inf)
+        return attempts
 
-    def _wake(self, key: str) -> Iterator[tuple[str, Due, float]]:
+    def _headed(self, key: str, item: Due, since_ms: float, attempt: int) -> tuple[Heading, Due]:
+        track = self.fleet.active[key]
+        if track.schema is not self.schema:
+            item = item._replace(values=item.values[:, self._columns(track.schema)])
+        phase_ms = track.head.phase_ms or 0
+        return Heading(key, item.window, phase_ms, item.revision, since_ms, attempt), item
+
+    def _collect(self, key: str, through: int, flush: bool, over: bool = False) -> list[Due]:
+        """The windows that are closed or up to `through`.
+
+        `flush` adds those up to the newest reading, however far ahead, and `over` those after it.
+        """
+        fleet, rules, track = self.fleet, self.rules, self.fleet.active[key]
+        head, size = track.head, rules.layout.window
+        self.revising.pop(key, None)
+        fleet.changed[key] = None
+        gone_back = bool(track.log) and front.has_gone_back(
+            track, fleet.fold(track).opened, rules, fleet.clock.silence_ms
+        )
+        head.through = max(head.through, through, head.front // size if flush else NEVER)
+        last: float = max(head.through, rules.closed(head.front))
+        if over or head.resting:
+            last = math.inf
+        elif flush or gone_back:
+            last = max(last, newest_window(track, fleet))
+        due = list(cut(track, fleet, last))
+        if gone_back:
+            head.front, head.stray, head.through, head.resting = head.stray, NEVER, NEVER, False
+            head.moved_ms = head.wake_ms = fleet.clock.arrival_ms
+            self._scan_ms = min(self._scan_ms, head.wake_ms)
+        track.settle(rules)
+        return due
+
+    def _wake(self, key: str) -> Iterator[tuple[Heading, Due]]:
         """Close the windows that a silent series would have closed by now, had it gone on."""
-        rules, track, layout = self.rules, self._tracks[key], self.rules.layout
-        silent_ms, newest = self._clock_ms - track.arrived_ms, max(track.head, track.last)
-        steps = int(silent_ms // self._step_ms) - GRACE_STEPS + 1
-        through, expired = rules.closed(newest + steps), silent_ms >= self._expire_ms
-        if expired:
-            through = (newest + rules.max_gap) // layout.window
-        if expired or through > rules.closed(newest):
-            flush = expired or steps >= layout.window + layout.lookahead
-            yield from self._collect(key, self._now_ms, through, flush)
-        self._changed.setdefault(key, False)
-        if expired:
-            self._expire(key)
-            return
-        wait_ms = (rules.span_end(through + 1) - newest + GRACE_STEPS - 1) * self._step_ms
-        if steps > rules.max_gap + 2 * layout.window + layout.lookahead:
-            wait_ms = math.ceil(self._expire_ms)
-        track.wake_ms = track.arrived_ms + min(wait_ms, self._expire_ms)
-
-    def _expire(self, key: str) -> None:
-        tombstone = self._tracks.pop(key).tombstone(self.rules, self._tombstones.pop(key, None))
-        self._tombstones[key] = self.expired[key] = tombstone
-        if len(self._tombstones) > self._limits.series:
-            self.expired[self._tombstones.popitem(last=False)[0]] = None
+        rules, clock, track = self.rules, self.fleet.clock, self.fleet.active[key]
+        head, moved_ms = track.head, track.head.moved_ms
+        silence = front.silence(head, rules, clock.silence_ms)
+        self.fleet.changed[key] = None
+        if silence.flush or silence.through > rules.closed(head.front):
+            for item in self._collect(key, silence.through, silence.flush, silence.over):
+                yield self._headed(key, item, clock.now_ms, 0)
+        if head.moved_ms == moved_ms:  # or it was found to be going on, further back
+            head.wake_ms, head.resting = silence.wake_ms, silence.over
+            if clock.silence_ms - moved_ms >= rules.expire_ms:
+                head.expired_ms = clock.now_ms
+                self.fleet.place(key, track)

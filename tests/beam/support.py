@@ -1,10 +1,8 @@
 """A messy stream, and a comparison of two runs' windows."""
 
-from contextlib import closing
 
 import numpy as np
 import pandas as pd
-from kafka import KafkaConsumer, TopicPartition
 
 from dts_stream import plant
 from tests.stream.checks import as_table, highest, messages
@@ -19,11 +17,6 @@ def gappy(series, steps, step_ms=plant.STEP_MS):
         if rng.random() < 0.95:
             sent.append(message)
     return sorted(sent, key=lambda message: message["time"])
-
-
-def committed(topics):
-    with closing(KafkaConsumer(bootstrap_servers=topics.address, group_id=topics.group)) as client:
-        return client.committed(TopicPartition(topics.input, 0), metadata=True)
 
 
 def revisions(windows):

@@ -15,12 +15,10 @@ from apache_beam.testing.test_stream import TestStream as Stream
 from apache_beam.testing.util import assert_that, equal_to
 
 from dts_stream import DtsError, FillGaps, Model, load_config, plant
-from dts_stream.beam.elements import Batch, Stamp
 from dts_stream.beam.launch import Launch
-from dts_stream.beam.worker import Parking, now_ms
-from dts_stream.formats.decode import Record
+from dts_stream.beam.worker import Parking
 from dts_stream.model.imputer import Imputer
-from tests.beam.support import assert_same, gappy
+from tests.beam.support import gappy
 from tests.stream.checks import as_table, given, measurements, messages
 
 SENT = gappy(["a", "b", "c", "d", "e"], range(300))
@@ -48,10 +46,7 @@ def fill(model_dir, tmp_path):
 
 
 @pytest.mark.parametrize("runner", [None, "FnApiRunner"])
-def test_a_bounded_source_in_any_order_is_flushed_and_equals_fill(
-    fill, model_dir, runner, monkeypatch
-):
-    monkeypatch.setattr("dts_stream.beam.slices._CHUNK", 100)
+def test_a_bounded_source_in_any_order_is_flushed_and_equals_fill(fill, model_dir, runner):
     windows, dead = fill(beam.Create(random.Random(0).sample(SENT, len(SENT))), runner)
     assert measurements(windows) == given(SENT) and not dead
     frame = pd.DataFrame(SENT).assign(time=lambda f: pd.to_datetime(f.time, unit="ms", utc=True))
@@ -93,29 +88,20 @@ def test_junk_becomes_dead_letters_and_the_rest_goes_on(fill):
     assert {"reason": "bad_json", "key": None, "value": "{oops"} in dead
 
 
-def test_an_unbounded_source_gets_windows_revisions_and_late_refusals(fill):
-    sent = messages("a", range(200))
-    late, too_late = sent.pop(170), sent.pop(10)
-    stream = Stream().add_elements(sent).advance_watermark_to(1).add_elements([late, too_late])
-    windows, dead = fill(stream.advance_watermark_to_infinity(), None, args=["--streaming"])
-    assert measurements(windows) == given([*sent, late])
+@pytest.mark.parametrize("moves", [False, True])
+def test_an_unbounded_source_keeps_its_pages_in_the_runners_state(fill, monkeypatch, moves):
+    if moves:  # as where a key goes to another process with each bundle
+        monkeypatch.setattr(Parking, "take", lambda *_: None)
+    monkeypatch.setattr("dts_stream.beam.bags.CHUNK_BYTES", 3000)
+    sent, stream = messages("a", range(900)), Stream()
+    late = [sent.pop(870), sent.pop(10)]
+    for first in range(0, len(sent), 100):
+        stream.add_elements(sent[first : first + 100]).advance_watermark_to(first + 1)
+    stream.add_elements(late).advance_watermark_to_infinity()
+    config = load_config(kafka={"commit_s": 0}, metrics={"port": 0})
+    windows, dead = fill(stream, None, args=["--streaming"], config=config)
+    assert measurements(windows) == given(sent + late) and not dead
     assert len(windows) > len({window["id"] for window in windows})
-    assert [(d["reason"], json.loads(d["value"])) for d in dead] == [("late", too_late)]
-
-
-def test_shuffled_batches_and_a_restore_at_every_step_change_nothing(fill, monkeypatch):
-    expected, _ = fill(beam.Create(SENT))
-    records = [Record(json.dumps(message).encode()) for message in SENT]
-    batches = [
-        Batch(Stamp(now_ms(), False, number), records[first : first + 50])
-        for number, first in enumerate(range(0, len(records), 50))
-    ]
-    batches.append(Batch(Stamp(now_ms(), False, len(batches), flush=True), []))
-    random.Random(0).shuffle(batches)
-    monkeypatch.setattr(Parking, "take", lambda *_: None)
-    windows, dead = fill(beam.Create(batches, reshuffle=False), shards=3)
-    assert_same(windows, expected)
-    assert not dead
 
 
 def test_one_model_call_serves_the_series_of_several_shards(fill, monkeypatch):

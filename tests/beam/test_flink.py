@@ -18,9 +18,8 @@ from dts_stream import DtsError
 from dts_stream.beam.launch import run_pipeline
 from dts_stream.jvm import flink
 from dts_stream.jvm.java import fetch, free_port, missing_tools
-from dts_stream.stream.commits import read_commit
 from dts_stream.stream.worker import run_worker
-from tests.beam.support import assert_same, committed, gappy, revisions
+from tests.beam.support import assert_same, gappy, revisions
 from tests.services import unavailable
 from tests.stream.checks import (
     QUICK_STEP_MS,
@@ -112,11 +111,6 @@ def start(tmp_path_factory, stack):
     return run
 
 
-def has_committed_all(topics):
-    commit = read_commit(committed(topics))
-    return commit and commit.sent == len(topics.records(topics.input))
-
-
 def test_output_equals_the_embedded_workers_and_fill(start, fleet, topics):
     ours, theirs = topics(3), topics(3)
     fleet.send(ours)
@@ -147,7 +141,7 @@ def test_a_timer_flushes_a_silent_series_and_its_expiry_outlasts_the_run(
     listening = [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN]
     assert len(listening) > 5 and {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
 
-    run.until(lambda: (commit := committed(topics)) and commit.offset == len(sent))
+    run.until(topics.has_committed_all)
     assert run.end(signal.SIGTERM) == 0
     assert run.log.read_text() == "INFO stopping\n"
 
@@ -179,7 +173,7 @@ def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
     external = "--environment_type=EXTERNAL", f"--environment_config=127.0.0.1:{pool}"
     send()
     run = start(model_dir, topics, *external)
-    run.until(lambda: has_committed_all(topics))
+    run.until(topics.has_committed_all)
     taken = run.job("/checkpoints")["counts"]["total"]
     run.until(lambda: run.job("/checkpoints")["counts"]["completed"] > taken)
 
@@ -187,7 +181,7 @@ def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
     worker.kill()
     new_worker()
     send()
-    run.until(lambda: has_committed_all(topics))
+    run.until(topics.has_committed_all)
     assert run.job("/checkpoints")["counts"]["restored"]
     run.until(lambda: "Flink restarts the job" in run.log.read_text())
 
@@ -196,7 +190,7 @@ def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
     assert run.end(signal.SIGTERM) == 0
     send()
     run = start(model_dir, topics, *external, f"--savepoint_path={saved}", "--parallelism=3")
-    run.until(lambda: has_committed_all(topics))
+    run.until(topics.has_committed_all)
     assert run.job("/checkpoints")["latest"]["restored"]["is_savepoint"]
 
     send()

@@ -2,6 +2,7 @@
 
 import base64
 import bz2
+import json
 import shutil
 
 import apache_beam as beam
@@ -12,15 +13,15 @@ from apache_beam.portability.api import beam_runner_api_pb2
 from dts_stream import DtsError, FillGaps
 from dts_stream.beam.kafka_read import ReadFromKafka
 from dts_stream.beam.kafka_write import WriteToKafka
-from dts_stream.beam.launch import run_pipeline
+from dts_stream.beam.launch import Launch, run_pipeline
+from dts_stream.beam.own_steps import MapMessages, MapWindows
 from dts_stream.beam.worker import Parking
 from dts_stream.jvm.java import free_port
 from dts_stream.monitoring import export
 from dts_stream.stream.clients import Publisher
-from dts_stream.stream.commits import read_commit
-from tests.beam.support import assert_same, committed, gappy, revisions
+from tests.beam.support import assert_same, gappy, revisions
 from tests.services import unavailable
-from tests.stream.checks import given, measurements, messages, scrape, succeed
+from tests.stream.checks import eventually, given, measurements, messages, scrape, succeed
 
 pytestmark = pytest.mark.kafka
 
@@ -49,15 +50,15 @@ def test_twenty_real_series_come_out_as_fill_gives_them(fleet, topics, beam_run)
 
 def test_disorder_and_junk_give_what_the_embedded_worker_gives(topics, beam_run, until_end):
     sent = gappy(SERIES, range(260))
-    late, too_late = sent.pop(-100), sent.pop(3)
-    sent += [late, too_late, b"\xff{", b"[]", *sent[-5:], late | {"time": "2999-01-01T00:00:00Z"}]
+    late, later = sent.pop(-100), sent.pop(3)
+    sent += [late, later, b"\xff{", b"[]", *sent[-5:], late | {"time": "2999-01-01T00:00:00Z"}]
     ours, theirs = topics(2), topics(2)
     for each, run in ((ours, beam_run), (theirs, until_end)):
         each.send(sent)
         run(each.config())
     assert_same(ours.windows(), theirs.windows())
     letters = [{(v, h["reason"]) for v, h in each.dead_letters()} for each in (ours, theirs)]
-    assert letters[0] == letters[1] and len(letters[0]) == 4
+    assert letters[0] == letters[1] and len(letters[0]) == 3
     origins = {(r.partition, r.offset): r.value for r in ours.records(ours.input)}
     for value, headers in ours.dead_letters():
         assert headers["topic"] == ours.input
@@ -77,15 +78,14 @@ def test_runs_of_a_group_go_on_from_each_other_on_either_runtime(topics, beam_ru
     for part, run in zip(parts, (beam_run, beam_run, until_end, beam_run), strict=True):
         topics.send([b"junk", *part])
         run(topics.config())
+        topics.delete_input()
         whole.send(part)
     until_end(whole.config())
     windows = topics.windows()
     assert_same(windows, whole.windows())
     assert len({(w["id"], w["revision"]) for w in windows}) == len(windows)
     assert len(topics.dead_letters()) == len(parts)
-    commit = committed(topics)
-    assert read_commit(commit).sent == len(topics.records(topics.input))
-    assert commit.offset > len(parts[0]) + len(parts[1])
+    assert topics.has_committed_all()
 
     beam_run(topics.config())
     assert len(topics.windows()) == len(windows)
@@ -101,7 +101,7 @@ def test_nothing_is_committed_until_the_output_is_out(topics, beam_run, monkeypa
     with monkeypatch.context() as patch, pytest.raises(DtsError, match=r"^the broker is full$"):
         patch.setattr(Publisher, "wait", refuse)
         beam_run(topics.config())
-    assert committed(topics) is None
+    assert not any(at.offset for at in topics.committed().values())
 
 
 def test_a_reader_that_moves_between_workers_reads_each_record_once(topics, beam_run, monkeypatch):
@@ -128,7 +128,7 @@ def test_other_window_settings_send_their_own_windows(topics, beam_run):
 def test_an_empty_topic_ends_at_once(topics, beam_run):
     topics = topics(2)
     beam_run(topics.config())
-    assert topics.windows() == [] and committed(topics).offset == 0
+    assert topics.windows() == [] and topics.has_committed_all()
 
 
 def test_windows_can_be_changed_on_their_way_to_kafka(topics, model_dir):
@@ -138,6 +138,41 @@ def test_windows_can_be_changed_on_their_way_to_kafka(topics, model_dir):
         windows = pipeline | ReadFromKafka(topics.config(), until_end=True) | FillGaps(model_dir)
         windows | beam.Filter(lambda w: w["series"] == "pump-1") | WriteToKafka(topics.config())
     assert {name.split("/")[0] for name in revisions(topics.windows())} == {"pump-1"}
+
+
+def test_own_steps_shuffles_and_duplicates_keep_commits_and_dead_letters(topics, model_dir):
+    topics, sent = topics(2), gappy(SERIES, range(100))
+    topics.send([*({"series": "all", "body": message} for message in sent), b"junk"])
+    config = topics.config()
+
+    def unwrap(key, value):
+        return json.loads(value)["body"] if key else value
+
+    with Launch("direct", endless=False).pipeline() as pipeline:
+        (
+            pipeline
+            | ReadFromKafka(config, until_end=True)
+            | MapMessages(unwrap)
+            | "Twice" >> beam.FlatMap(lambda batch: [batch, batch])
+            | FillGaps(model_dir, config).for_kafka()
+            | MapWindows(lambda w: None if w["series"] == "pump-0" else w | {"site": "north"})
+            | "Again" >> beam.FlatMap(lambda output: [output, output])
+            | beam.Reshuffle()
+            | WriteToKafka(config)
+        )
+    windows = topics.windows()
+    assert measurements(windows) == given([m for m in sent if m["series"] != "pump-0"])
+    assert {window["site"] for window in windows} == {"north"}
+    assert {value for value, _ in topics.dead_letters()} == {b"junk"}
+    assert topics.has_committed_all()
+
+
+def test_a_job_is_refused_beside_a_running_worker(topics, beam_run, running):
+    topics = topics()
+    config = topics.config(kafka={"commit_s": 0.2})
+    with running(config), pytest.raises(DtsError, match="in use by a running job"):
+        eventually(topics.committed)
+        beam_run(config)
 
 
 def test_the_command_runs_the_pipeline_without_noise(topics, model_dir):

@@ -1,6 +1,7 @@
 """What the tests of the embedded worker and of the Beam pipeline share."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -11,15 +12,17 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from kafka import KafkaConsumer, KafkaProducer
+from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 
 from dts_stream import plant
 from dts_stream.backtest.patterns import mixed
 from dts_stream.cli.main import main
 from dts_stream.config import load_config
 from dts_stream.stream.clients import end_offsets
+from dts_stream.stream.group import Group
 
 BENCH_FILE = Path(__file__).resolve().parents[3] / "shared/data/bench/transformer.csv"
+PATIENCE_S = float(os.environ.get("DTS_TEST_PATIENCE_S", 90))
 QUICK_STEP_MS = 50
 FIRST_MS = plant.FIRST_STEP // 32 * 32 * plant.STEP_MS  # a default window starts here
 
@@ -72,7 +75,7 @@ def succeed(*arguments):
     return done.stderr
 
 
-def eventually(check, timeout_s=90):
+def eventually(check, timeout_s=PATIENCE_S):
     deadline = time.monotonic() + timeout_s
     while not (result := check()):
         assert time.monotonic() < deadline, "it never happened"
@@ -134,6 +137,44 @@ class Topics:
                 futures.append(producer.send(self.input, value, key, partition=place))
             return [future.get(120) for future in futures]
 
+    def admin(self):
+        return closing(KafkaAdminClient(bootstrap_servers=self.address))
+
+    def committed(self):
+        """Each partition's offset and metadata."""
+        with self.admin() as admin:
+            offsets = admin.list_group_offsets(self.group)[self.group]
+        return {key.partition: at for key, at in offsets.items() if key.topic == self.input}
+
+    def ends(self):
+        with closing(KafkaConsumer(bootstrap_servers=self.address)) as consumer:
+            return {key.partition: end for key, end in end_offsets(consumer, self.input).items()}
+
+    def has_committed_all(self):
+        return {number: at.offset for number, at in self.committed().items()} == self.ends()
+
+    def checkpoint(self):
+        with closing(Group(self.config())) as group:
+            return (commit := group.latest()) and group.checkpoint(commit.checkpoint)
+
+    def delete_input(self, offsets=None):
+        """As retention does: up to these offsets, or all of it."""
+        offsets = {TopicPartition(self.input, n): at for n, at in (offsets or self.ends()).items()}
+        with self.admin() as admin:
+            admin.delete_records(offsets)
+
+    def remake(self, name, partitions=1, **configs):
+        with self.admin() as admin:
+            admin.delete_topics([name])
+            eventually(lambda: name not in admin.list_topics())
+            layout = {"num_partitions": partitions, "configs": configs}
+            admin.create_topics({name: layout}, wait_for_metadata=True)
+
+    def members(self):
+        with self.admin() as admin:
+            group = admin.describe_groups([self.group])[self.group]
+        return group["group_state"] == "Stable" and len(group["members"])
+
     def records(self, topic):
         options = {"bootstrap_servers": self.address, "auto_offset_reset": "earliest"}
         with closing(KafkaConsumer(fetch_max_wait_ms=10, **options)) as consumer:
@@ -143,12 +184,12 @@ class Topics:
                 records += [record for batch in consumer.poll(100).values() for record in batch]
             return records
 
-    def windows(self):
+    def windows(self, key="series"):
         """Every output message, parsed as strict JSON."""
         windows = []
         for record in self.records(self.output):
             windows.append(json.loads(record.value, parse_constant=_refuse))
-            assert record.key.decode() == windows[-1]["series"]
+            assert record.key.decode() == windows[-1][key]
         return windows
 
     def dead_letters(self):
@@ -167,7 +208,7 @@ def highest(windows):
     """What a consumer keeps."""
     top = {}
     for window in windows:
-        if window["id"] not in top or window["revision"] > top[window["id"]]["revision"]:
+        if window["id"] not in top or window["revision"] >= top[window["id"]]["revision"]:
             top[window["id"]] = window
     return top
 

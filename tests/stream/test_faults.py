@@ -12,7 +12,6 @@ from kafka import KafkaAdminClient
 from dts_stream import plant
 from dts_stream.formats.times import format_time
 from dts_stream.jvm.java import free_port
-from dts_stream.stream.ledger import state_topic
 from tests.stream.checks import (
     QUICK_STEP_MS,
     Topics,
@@ -59,10 +58,10 @@ class Devices:
         batch = [message for _, message in sorted(timed, key=lambda pair: pair[0])]
         extra = messages(f"backlog-{number}", range(-900, -750), QUICK_STEP_MS)
         extra += messages(SERIES[1 + number % 7], [5000 + 700 * number], QUICK_STEP_MS)
+        extra += messages(f"backlog-{number - 2}", range(-751, -700), QUICK_STEP_MS)[::-1]
         self.valid += extra
         good = messages(SERIES[2], [steps[0]], QUICK_STEP_MS)[0]
         bad = [b"{" + bytes([number]), good | {"time": number}, good | {"time": 5e9 + number}]
-        bad += messages(SERIES[3], [steps[0] - 200], QUICK_STEP_MS) if number else []
         self.invalid += [m if isinstance(m, bytes) else json.dumps(m).encode() for m in bad]
         return batch + extra + bad
 
@@ -132,16 +131,15 @@ def test_kills_restarts_and_rebalances_lose_nothing(private_kafka, quick_model, 
         assert worker.is_alive()
         worker.kill()
 
-    # Everything falls silent and expires. After one more kill, two devices come back.
-    worker, state = start(*run)[0], state_topic(topics.config())
-    everyone = len(SERIES) + ROUNDS
-    eventually(
-        lambda: len({r.key for r in topics.records(state) if b"/expired/" in r.key}) == everyone
-    )
+    # Everything falls silent and expires, and retention deletes the input. Two devices come back.
+    worker, port = start(*run)
+    eventually(topics.has_committed_all)
+    eventually(lambda: scrape(port).get("dts_series") == 0)
     worker.kill()
+    topics.delete_input()
     back = messages(SERIES[0], [ROUNDS * STEPS + 20, ROUNDS * STEPS + 21], QUICK_STEP_MS)
-    sealed = messages(SERIES[4], [ROUNDS * STEPS], QUICK_STEP_MS)
-    topics.send(back + sealed)
+    back += messages(SERIES[4], [ROUNDS * STEPS], QUICK_STEP_MS)
+    topics.send(back)
     last = start(*run, "--until-end")[0]
     last.join()
     assert last.exitcode == 0
@@ -150,10 +148,7 @@ def test_kills_restarts_and_rebalances_lose_nothing(private_kafka, quick_model, 
     tops = highest(windows)
     assert measurements(windows) == given(devices.valid + back)
     refused = {value for value, _ in topics.dead_letters()}
-    assert refused == {*devices.invalid, json.dumps(sealed[0]).encode()}
+    assert refused == set(devices.invalid)
     for window in windows:
-        top = tops[window["id"]]
-        if top["revision"] == window["revision"]:
-            for name, cells in window["channels"].items():
-                assert cells["flags"] == top["channels"][name]["flags"]
-                assert cells["values"] == pytest.approx(top["channels"][name]["values"], abs=0.01)
+        if (top := tops[window["id"]])["revision"] == window["revision"]:
+            assert measurements([window]) == measurements([top])

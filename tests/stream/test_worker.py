@@ -6,13 +6,11 @@ from contextlib import closing
 
 import pandas as pd
 import pytest
-from kafka import KafkaAdminClient, KafkaProducer, TopicPartition
+from kafka import KafkaAdminClient, KafkaProducer
 
 from dts_stream import plant
-from dts_stream.errors import DtsError
 from dts_stream.jvm.java import free_port
 from dts_stream.stream.history import read_history
-from dts_stream.stream.ledger import state_topic
 from tests.stream.checks import (
     FIRST_MS,
     QUICK_STEP_MS,
@@ -32,12 +30,6 @@ pytestmark = pytest.mark.kafka
 
 def revisions(topics):
     return {name: window["revision"] for name, window in highest(topics.windows()).items()}
-
-
-def committed(topics):
-    with closing(KafkaAdminClient(bootstrap_servers=topics.address)) as admin:
-        offsets = admin.list_group_offsets(topics.group)[topics.group]
-    return offsets[TopicPartition(topics.input, 0)].offset
 
 
 def test_twenty_series_come_out_as_fill_gives_them_with_metrics(topics, model_dir, tmp_path):
@@ -70,7 +62,7 @@ def test_runs_to_the_end_continue_each_other(topics, until_end):
     assert revisions(pieces) == revisions(whole)
     assert measurements(pieces.windows()) == given(sent)
     assert len({(w["id"], w["revision"]) for w in pieces.windows()}) == len(pieces.windows())
-    assert 1000 < committed(pieces) < 3000
+    assert pieces.has_committed_all()
 
 
 def test_a_run_to_the_end_of_an_empty_topic_ends(topics, until_end):
@@ -90,13 +82,13 @@ def test_a_worker_may_start_before_its_topic_exists(topics, running, caplog):
 
 def test_junk_keeps_its_bytes_origin_and_reason(topics, until_end):
     topics, good = topics(), messages("a", range(1, 200))
-    late = messages("a", [0])[0]
-    topics.send([b"\xff{", *good, late, b""])
+    ahead = messages("a", [10**6])[0]
+    topics.send([b"\xff{", *good, ahead, b""])
     until_end(topics.config())
     origin = {"topic": topics.input, "partition": "0"}
     assert topics.dead_letters() == [
         (b"\xff{", origin | {"reason": "bad_json", "offset": "0"}),
-        (json.dumps(late).encode(), origin | {"reason": "late", "offset": "200"}),
+        (json.dumps(ahead).encode(), origin | {"reason": "future", "offset": "200"}),
         (b"", origin | {"reason": "empty", "offset": "201"}),
     ]
     assert measurements(topics.windows()) == given(good)
@@ -145,44 +137,25 @@ def test_an_unkeyed_backlog_over_several_partitions_equals_a_keyed_one(topics, u
     assert revisions(spread) == revisions(keyed)
 
 
-def test_of_two_workers_that_share_a_series_one_leaves_and_says_why(topics, running):
-    topics = topics(2)
-    config = topics.config(kafka={"commit_s": 0.2})
-
-    def members():
-        with closing(KafkaAdminClient(bootstrap_servers=topics.address)) as admin:
-            group = admin.describe_groups([topics.group])[topics.group]
-        return group["group_state"] == "Stable" and len(group["members"])
-
-    sent = messages("a", range(400))
-    with (
-        pytest.raises(DtsError, match="'a' arrives on partitions 0 and 1"),
-        running(config) as first,
-        running(config) as second,
-    ):
-        eventually(lambda: members() == 2)
-        topics.send(sent[:40], partition=lambda index: index % 2)
-        eventually(lambda: first.done() or second.done())
-        topics.send(sent[40:], partition=lambda index: index % 2)
-        eventually(lambda: given(sent[:320]).items() <= measurements(topics.windows()).items())
-
-
-def test_silence_gives_provisional_windows_and_expiry_survives_a_restart(
+def test_silence_gives_provisional_windows_that_a_returning_device_revises(
     topics, running, quick_model
 ):
     topics, sent = topics(2), messages("a", range(70), QUICK_STEP_MS)
     config = topics.config(kafka={"commit_s": 0.2}, limits={"expire_s": 3})
+
+    def flags():
+        windows = highest(topics.windows()).values()
+        return [flag for window in windows for flag in window["channels"]["flow"]["flags"]]
+
     with running(config, quick_model):
         topics.send(sent[:40])
-        eventually(lambda: topics.records(state_topic(config)))
-        flags = [
-            f for w in highest(topics.windows()).values() for f in w["channels"]["flow"]["flags"]
-        ]
-        assert flags == ["measured"] * 40 + ["imputed"] * 48 + ["missing"] * 8
+        eventually(lambda: flags() == ["measured"] * 40 + ["imputed"] * 48 + ["missing"] * 8)
     with running(config, quick_model):
         topics.send([sent[41], sent[66]])
-        eventually(lambda: measurements(topics.windows()) == given([*sent[:40], sent[66]]))
-    assert [headers["reason"] for _, headers in topics.dead_letters()] == ["expired"]
+        eventually(
+            lambda: measurements(topics.windows()) == given([*sent[:40], sent[41], sent[66]])
+        )
+    assert topics.dead_letters() == []
 
 
 def test_a_failing_model_still_sends_the_window_with_the_reason(

@@ -6,9 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from dts_stream.formats.files.step import keep_apart, phases
 from dts_stream.windows.batch import Series
-from dts_stream.windows.grid import snap, winners
+from dts_stream.windows.grid import keep_apart, phases, snap, winners
 
 # Training gains nothing from a hole that is longer than the model's context.
 _STRETCH_HOLE = 256

@@ -1,4 +1,4 @@
-"""The step of a series' grid, and where its times sit within the step."""
+"""The step of a series' grid."""
 
 import re
 from datetime import timedelta
@@ -7,14 +7,10 @@ import numpy as np
 import pandas as pd
 
 from dts_stream.errors import DtsError
-from dts_stream.windows.grid import snap
+from dts_stream.windows.grid import DAY_MS, HOUR_MS, ROUND_MS
 
-HOUR_MS = 3_600_000
-DAY_MS = 24 * HOUR_MS
 _UNITS = {"d": DAY_MS, "h": HOUR_MS, "min": 60_000, "s": 1000, "ms": 1}
-_ROUND_MS = (DAY_MS, HOUR_MS, 300_000, 60_000, 5000, 1000, 100, 10, 1)
 _SAMPLE_ROWS = 500_000
-_FEWEST_ASTRAY = 8  # so many readings in a row do not lie far off the grid by jitter
 
 
 def parse_step(step: str | timedelta) -> int:
@@ -89,50 +85,8 @@ def _usual(apart: np.ndarray) -> int:
     if np.mean(near == centre) > 0.75:
         return int(centre)
     slack = 0.005 * centre + 3 * near.std() / np.sqrt(len(near))
-    rounded = (max(round(near.mean() / unit), 1) * unit for unit in _ROUND_MS)
+    rounded = (max(round(near.mean() / unit), 1) * unit for unit in ROUND_MS)
     return next((ms for ms in rounded if abs(ms - near.mean()) <= slack), int(centre))
-
-
-def keep_apart(
-    series: np.ndarray, step: np.ndarray, offset_ms: np.ndarray, step_ms: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each reading's step and offset, where a run of them about halfway all go the same way.
-
-    A logger that restarts may go on half a step off. Its jitter would then send some readings down
-    and some up, so that two share a step and the next has none.
-    """
-    if np.count_nonzero(np.abs(offset_ms) > step_ms / 4) < _FEWEST_ASTRAY:
-        return step, offset_ms
-    order = np.lexsort((offset_ms, step, series))
-    offset, astray = offset_ms[order], np.abs(offset_ms[order]) > step_ms / 4
-    in_phase = np.abs(snap(np.diff(offset), step_ms)[1]) < step_ms / 4
-    follows = astray[1:] & astray[:-1] & in_phase & (np.diff(series[order]) == 0)
-    run = np.r_[0, np.cumsum(~follows)]
-    steps = np.bincount(run, np.r_[True, ~follows | (np.diff(step[order]) > 0)])
-    late = (2 * np.bincount(run, offset > 0) >= np.bincount(run))[run]
-    moved = np.zeros_like(step)
-    moved[order] = (steps[run] >= _FEWEST_ASTRAY / 2) * (np.bincount(run)[run] >= _FEWEST_ASTRAY)
-    moved[order] *= (offset > 0).astype(int) - late
-    return step + moved, offset_ms - moved * step_ms
-
-
-def phases(series: np.ndarray, time_ms: np.ndarray, step_ms: int) -> np.ndarray:
-    """Each series' steady offset from the epoch's grid, or 0 where jitter explains it."""
-    offset = snap(time_ms, step_ms)[1]
-    if not np.ptp(offset):
-        return np.full(series.max() + 1, offset[0])
-    # Offsets lie on a circle: those about half a step have both signs.
-    turn = 2 * np.pi / step_ms
-    sin, cos = (np.bincount(series, part(offset * turn)) for part in (np.sin, np.cos))
-    mean = (np.arctan2(sin, cos) / turn).astype(np.int64)
-    around = pd.Series(snap(offset - mean[series], step_ms)[1]).groupby(series)
-    low, middle, high = (around.quantile(q, "nearest").to_numpy(np.int64) for q in (0.1, 0.5, 0.9))
-    phase = snap(mean + middle, step_ms)[1]
-    # Under jitter the median is a little off the round time that the logger aims at.
-    for unit in reversed(_ROUND_MS):
-        rounded = snap(phase, unit)[0] * unit
-        phase = np.where(np.abs(rounded - phase) <= (high - low) / 4, rounded, phase)
-    return np.where(np.abs(phase) <= high - low, 0, phase)
 
 
 def choose_step(

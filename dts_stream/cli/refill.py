@@ -1,0 +1,44 @@
+"""`dts-stream refill`: send a time range again, with readings that came too late for the stream."""
+
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import click
+
+from dts_stream.cli.run import stream_config, stream_options
+from dts_stream.errors import DtsError
+from dts_stream.formats.times import Refused, parse_time
+
+
+@click.command()
+@click.option("--from", "first", required=True, metavar="TIME", help="Such as 2027-01-02T10:00Z.")
+@click.option("--to", "last", required=True, metavar="TIME", help="The range ends before this.")
+@stream_options
+def command(first: str, last: str, model: str, **given: Any) -> None:
+    """Send the windows of a time range again, from all that the input topic holds.
+
+    The times are the readings' own. Give the model and the settings of the job that wrote the
+    output. That job may keep running.
+    """
+    config = stream_config(given)
+    from_ms, to_ms = (_time(text, config.input.timezone) for text in (first, last))
+    if from_ms >= to_ms:
+        raise DtsError("--from must be before --to")
+
+    from dts_stream.model.imputer import Imputer
+    from dts_stream.stream.refill import refill
+
+    counts = refill(Imputer.load(model, device=config.model.device), config, from_ms, to_ms)
+    click.echo(f"sent {counts['sent']:,} windows to {config.output.topic}", err=True)
+    if counts["skipped"]:
+        raise DtsError(
+            f"left out {counts['skipped']:,} windows: retention has cut both the input and the "
+            "output, so a new revision might lack measurements that a consumer has"
+        )
+
+
+def _time(text: str, zone: str) -> int:
+    try:
+        return parse_time(text, "auto", ZoneInfo(zone), 0)
+    except Refused:
+        raise DtsError(f"{text!r} is no time; write one such as 2027-01-02T10:00Z") from None

@@ -1,0 +1,1 @@
+"""How a shard's series outlast the process: as a journal, in a store of blobs."""

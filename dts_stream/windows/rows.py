@@ -1,0 +1,150 @@
+"""A series' measurements on the grid, and how new readings join them.
+
+The result does not depend on the order of the readings, and a repeat changes nothing.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dts_stream.windows.grid import distance, offset_of
+
+# A value's rank is its `distance` from the step's time, between two bits. The lowest rank wins.
+EARLY = 1 << 40  # its time lay ahead of its message's, so its clock was wrong: it loses to all
+TARDY = 1  # it was sent long after its time, as by a clock set back: it loses a tie
+
+_STEP, _COUNT, _RANKS = range(3)
+
+
+class Rows:
+    """One row for each step that has a measurement, in order of time.
+
+    `table` is int64: the step; the number of values received for it; one rank for the whole row,
+    or one for each channel where they differ; and the bits of each channel's value, or of NaN.
+    """
+
+    __slots__ = "channels", "table"
+
+    def __init__(self, table: np.ndarray, channels: int) -> None:
+        self.table, self.channels = table, channels
+
+    @classmethod
+    def empty(cls, channels: int) -> "Rows":
+        return cls(np.empty((0, _RANKS + 1 + channels), np.int64), channels)
+
+    @classmethod
+    def of(
+        cls, step: np.ndarray, count: np.ndarray, rank: np.ndarray, values: np.ndarray
+    ) -> "Rows":
+        """`rank` is (row, 1) or (row, channel)."""
+        table = np.concatenate([step[:, None], count[:, None], rank, values.view(np.int64)], axis=1)
+        return cls(table, values.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Rows":
+        return Rows(self.table[rows], self.channels)
+
+    @property
+    def step(self) -> np.ndarray:
+        return self.table[:, _STEP]
+
+    @property
+    def count(self) -> np.ndarray:
+        return self.table[:, _COUNT]
+
+    @property
+    def rank(self) -> np.ndarray:
+        return self.table[:, _RANKS : -self.channels]
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.table[:, -self.channels :].view(np.float64)
+
+    @property
+    def offset_ms(self) -> np.ndarray:
+        """Of each row's best reading."""
+        return offset_of(self.rank.min(axis=1) % EARLY >> 1)
+
+    def between(self, start: int, stop: int) -> "Rows":
+        return self[slice(*self.step.searchsorted((start, stop)))]
+
+    def widened(self, channels: int) -> "Rows":
+        """With further channels, which have no measurement."""
+        more = (0, 0), (0, channels - self.channels)
+        rank = np.pad(self.rank, more, "edge") if self.rank.shape[1] > 1 else self.rank
+        values = np.pad(self.values, more, constant_values=np.nan)
+        return Rows.of(self.step, self.count, rank, values)
+
+
+class Merged(NamedTuple):
+    rows: Rows
+    changed: np.ndarray  # the steps that received a value, in order
+    displaced: int  # values that lost their step to another
+
+
+def ranks(offset_ms: np.ndarray, doubts: np.ndarray) -> np.ndarray:
+    return distance(offset_ms) << 1 | doubts
+
+
+def join(parts: Sequence[Rows]) -> Rows:
+    """End to end. The parts have the same channels."""
+    width = max(part.table.shape[1] for part in parts)
+    tables = [
+        part.table
+        if part.table.shape[1] == width
+        else Rows.of(part.step, part.count, part.rank.repeat(part.channels, 1), part.values).table
+        for part in parts
+    ]
+    return Rows(np.concatenate(tables), parts[0].channels)
+
+
+def merge(rows: Rows, step: np.ndarray, rank: np.ndarray, values: np.ndarray) -> Merged:
+    """Add readings, which come in order of arrival."""
+    observed = values == values
+    count = observed.sum(axis=1)
+    onward = not len(rows) or step[0] > rows.table[-1, _STEP]
+    if onward and count.all() and (step[1:] > step[:-1]).all():
+        return Merged(join([rows, Rows.of(step, count, rank[:, None], values)]), step, 0)
+    first, stop = rows.step.searchsorted((step.min(), step.max() + 1))
+    contested, changed, displaced = _contest(rows[first:stop], step, rank, values, observed)
+    return Merged(join([rows[:first], contested, rows[stop:]]), changed, displaced)
+
+
+def _contest(
+    rows: Rows, step: np.ndarray, rank: np.ndarray, values: np.ndarray, observed: np.ndarray
+) -> Merged:
+    source, channel = observed.nonzero()
+    steps = np.union1d(rows.step, step[source])
+    shape, old = (len(steps), rows.channels), steps.searchsorted(rows.step)
+    kept, kept_rank = np.full(shape, np.nan), np.zeros(shape, np.int64)
+    count = np.zeros(len(steps), np.int64)
+    kept[old], kept_rank[old], count[old] = rows.values, rows.rank, rows.count
+
+    row = steps.searchsorted(step[source])
+    cell, new, new_rank = row * shape[1] + channel, values[observed], rank[source]
+    first = np.unique(cell, return_index=True)[1]
+    first = first[np.isnan(kept.flat[cell[first]])]
+    kept.flat[cell[first]], kept_rank.flat[cell[first]] = new[first], new_rank[first]
+
+    # The rest meet a standing value, one at a time, so that how they were batched plays no part.
+    rivals = np.delete(np.arange(len(cell)), first)
+    counted = np.ones(len(cell), bool)
+    standing, standing_rank = kept.reshape(-1).data, kept_rank.reshape(-1).data
+    columns = (column[rivals].tolist() for column in (cell, new, new_rank))
+    for index, at, value, place in zip(rivals.tolist(), *columns, strict=True):
+        if value == standing[at] and not (place ^ standing_rank[at]) & ~(EARLY | TARDY):
+            counted[index] = False
+        if (place, -value) < (standing_rank[at], -standing[at]):
+            standing[at], standing_rank[at] = value, place
+    received = np.bincount(row[counted], minlength=len(steps))
+
+    absent = np.isnan(kept)
+    best = np.where(absent, np.iinfo(np.int64).max, kept_rank).min(axis=1, keepdims=True)
+    kept_rank = np.where(absent, best, kept_rank)
+    merged = Rows.of(
+        steps, count + received, best if (kept_rank == best).all() else kept_rank, kept
+    )
+    return Merged(merged, steps[received > 0], int(counted.sum()) - len(first))

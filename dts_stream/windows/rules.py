@@ -1,0 +1,71 @@
+"""The lengths that decide when a window goes out, and how long it can be revised.
+
+Windows are numbered from the epoch: window `n` starts at step `n * window`.
+"""
+
+from dataclasses import dataclass
+
+from dts_stream.config import Config
+from dts_stream.windows.batch import Layout
+from dts_stream.windows.grid import DAY_MS, HOUR_MS
+
+NEVER = -(2**50)  # a step or window before any other
+PAGE = 128  # steps that leave memory together: a write for every four default windows
+GRACE_STEPS = 2  # a reading is due after one step, and may be late by most of another
+
+LATE_STEPS, LATE_MS = 10_000, 7 * DAY_MS  # the default lateness is the lesser
+LEAST_LATE_STEPS = 48  # or a daily series could be only a week late
+LEAST_KEPT_MS = HOUR_MS  # an upload takes a while, however short the step
+OUTAGE_KEPT_MS = 14 * DAY_MS  # a week of outage, and as long again for its backlog to come
+LEAST_EXPIRY_MS = 2 * HOUR_MS  # a device that uploads hourly counts as one of the fleet
+
+# A revision is FIRST_REVISION + PER_VALUE * (values received for the window) + a number below
+# PER_VALUE that grows with the steps around it. Format 1's revisions lie below FIRST_REVISION.
+FIRST_REVISION, PER_VALUE = 10_000_000, 1000
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Lengths are in steps."""
+
+    layout: Layout
+    step_ms: int
+    max_gap: int
+    lateness: int
+    expire_ms: float
+
+    @classmethod
+    def of(cls, config: Config, step_ms: int, model_context: int) -> "Rules":
+        windows, expire_s = config.windows, config.limits.expire_s
+        layout, lateness = Layout.of(windows, model_context), windows.lateness
+        if lateness is None:
+            lateness = max(min(LATE_STEPS, -(-LATE_MS // step_ms)), LEAST_LATE_STEPS)
+        expire_ms = max((layout.span + LEAST_LATE_STEPS) * step_ms, LEAST_EXPIRY_MS)
+        given_ms = expire_ms if expire_s is None else expire_s * 1000
+        return cls(layout, step_ms, windows.max_gap, lateness, given_ms)
+
+    @property
+    def kept_ms(self) -> int:
+        """How long after its last reading arrived a page is kept."""
+        return max(self.lateness * self.step_ms, LEAST_KEPT_MS)
+
+    @property
+    def outage_kept_ms(self) -> int:
+        """The same for a page in or beside an outage, and for a series that has gone."""
+        return max(OUTAGE_KEPT_MS, (self.lateness + self.layout.span + PAGE) * self.step_ms)
+
+    def closed(self, step: int) -> int:
+        """The newest window whose lookahead ends at or before this step."""
+        return (step - self.layout.lookahead) // self.layout.window - 1
+
+    def closes_at(self, window: int) -> int:
+        return (window + 1) * self.layout.window + self.layout.lookahead
+
+    def seeing(self, first: int, last: int) -> range:
+        """The windows whose context, own steps or lookahead hold any of these steps."""
+        return range(self.closed(first) + 1, (last + self.layout.context) // self.layout.window + 1)
+
+
+def revision(values: int, steps_around: int) -> int:
+    """Odd, so that a window on which the model failed can go out just below."""
+    return FIRST_REVISION + PER_VALUE * values + min(2 * steps_around + 1, PER_VALUE - 1)
