@@ -12,7 +12,6 @@ from contextlib import closing
 from typing import Any
 
 import psutil
-from dts_stream.stream.commits import read_commit
 
 from benchmarks.traffic import Rig
 from dts_stream.stream import clients
@@ -37,7 +36,7 @@ def steady(bench: Rig, series: int, steps: int, *options: str) -> dict[str, floa
             publisher.send(config.input.topic, batch)
             publisher.wait()
         for key, end in clients.end_offsets(consumer, config.input.topic).items():
-            while not (c := read_commit(consumer.committed(key, metadata=True))) or c.sent < end:
+            while (consumer.committed(key) or 0) < end:
                 if run.poll() is not None:
                     raise RuntimeError(f"the run ended with status {run.returncode}")
                 time.sleep(0.1)

@@ -23,7 +23,7 @@ from benchmarks.traffic import Rig
 from dts_stream.config import Config
 from dts_stream.model.folder import read_info
 from dts_stream.stream import clients
-from dts_stream.stream.source import Source
+from dts_stream.stream.source import read_topic
 
 FORMATS = ("json", "narrow", "telegraf", "influx")
 SAITS_WINDOW = 48
@@ -181,14 +181,14 @@ def latency_ms(bench: Rig, series: int, rate: float, staggered: bool = False) ->
 
     try:
         for step in range(2 * size):
-            for key, value, _ in bench.messages(-1, step):
+            for key, value, *_ in bench.messages(-1, step):
                 producer.produce(config.input.topic, value, key)
         wait_for(1)
         began = time.perf_counter()
         for first in range(0, len(batch), 50):
             time.sleep(max(began + first / rate - time.perf_counter(), 0))
             sent_ms[first : first + 50] = time.time() * 1000
-            for key, value, _ in batch[first : first + 50]:
+            for key, value, *_ in batch[first : first + 50]:
                 producer.produce(config.input.topic, value, key)
             producer.poll(0)
         offered = len(batch) / (time.perf_counter() - began)
@@ -214,14 +214,7 @@ def _serve(model: str, config: Config, stop: Any) -> None:
 
 
 def _output(config: Config) -> list[Any]:
-    with closing(clients.consumer(config.kafka, fetch_max_wait_ms=10)) as consumer:
-        ends = clients.end_offsets(consumer, config.output.topic)
-        consumer.assign(list(ends))
-        source, records = Source(consumer, dict.fromkeys(ends, 0)), []
-        source.stop_at(ends)
-        while not source.finished:
-            records += source.poll()
-        return records
+    return [record for batch in read_topic(config.kafka, config.output.topic) for record in batch]
 
 
 def headline(bench: Rig, steps: int = 384) -> dict[str, float]:

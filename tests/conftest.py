@@ -10,7 +10,7 @@ from dts_stream.windows.batch import Series
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.services"]
+pytest_plugins = ["tests.services", "tests.stream.released"]
 
 
 @pytest.fixture(scope="session")

@@ -22,11 +22,25 @@ tests:
         eval_time: 10m
         exp_samples: [{labels: "{}", value: 1}]
 
-  - name: the reader blocks
+  - name: input is lost, while running or at the start
     interval: 1m
     input_series:
-      - {series: 'dts_heartbeat_timestamp_seconds{group="bad"}', values: 0+60x10}
-      - {series: 'dts_poll_timestamp_seconds{group="bad"}', values: 60+0x10}
+      - {series: 'dts_lost_messages_total{group="bad",worker="0"}', values: 0+0x80 5+0x20}
+      - {series: 'dts_lost_messages_total{group="bad",worker="1"}', values: _x90 5+0x10}
+      - {series: 'dts_lost_messages_total{group="good"}', values: 0+0x100}
+      - {series: 'dts_lost_messages_total{group="long-ago"}', values: 0 5+0x100}
+    promql_expr_test:
+      - expr: count by (group) (ALERTS{alertname="DtsInputLost",alertstate="firing"})
+        eval_time: 100m
+        exp_samples: [{labels: '{group="bad"}', value: 2}]
+
+  - name: one reader of two blocks
+    interval: 1m
+    input_series:
+      - {series: 'dts_heartbeat_timestamp_seconds{group="bad",worker="0"}', values: 0+60x10}
+      - {series: 'dts_poll_timestamp_seconds{group="bad",worker="0"}', values: 60+0x10}
+      - {series: 'dts_heartbeat_timestamp_seconds{group="bad",worker="1"}', values: 0+60x10}
+      - {series: 'dts_poll_timestamp_seconds{group="bad",worker="1"}', values: 0+60x10}
       - {series: 'dts_heartbeat_timestamp_seconds{group="good"}', values: 0+60x10}
       - {series: 'dts_poll_timestamp_seconds{group="good"}', values: 0+60x10}
       - {series: 'dts_heartbeat_timestamp_seconds{group="other-source"}', values: 0+60x10}

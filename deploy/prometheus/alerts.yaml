@@ -16,14 +16,23 @@ groups:
       - alert: DtsStalled
         # A stuck reader reports no lag, so DtsFallingBehind would not see it.
         expr: |
-          max by (group) (dts_heartbeat_timestamp_seconds)
-            - max by (group) (dts_poll_timestamp_seconds) > 120
-          and max by (group) (dts_poll_timestamp_seconds) > 0
+          dts_heartbeat_timestamp_seconds - dts_poll_timestamp_seconds > 120
+          and dts_poll_timestamp_seconds > 0
         for: 3m
         labels: {severity: critical}
         annotations:
-          summary: The workers are alive, but have stopped reading.
+          summary: A worker is alive, but has stopped reading.
           action: Check that Kafka takes the output, then read the log of the worker or the runner.
+
+      - alert: DtsInputLost
+        # A worker may find the loss as it starts, before its first scrape.
+        expr: |
+          increase(dts_lost_messages_total[1h]) > 0
+          or (dts_lost_messages_total > 0 unless dts_lost_messages_total offset 1h)
+        labels: {severity: critical}
+        annotations:
+          summary: Kafka deleted input before it was read.
+          action: Raise the input topic's retention or add workers, and send those readings again.
 
       - alert: DtsFallingBehind
         expr: |

@@ -76,7 +76,9 @@ class FillGaps(beam.PTransform):
                 | "Gather" >> beam.BatchElements(BATCH_RECORDS, BATCH_RECORDS)
                 | "Stamp" >> beam.Map(_as_batch)
             )
-        slices = batches | "Route" >> beam.ParDo(Route(*settings))
+        # Flink finds a savepoint's state by this name, and its timers by a step's place in the
+        # graph. So 0.1.0's state is taken over behind another source, and left behind Kafka's.
+        slices = batches | ("Decode" if source else "Route") >> beam.ParDo(Route(*settings))
         if messages.is_bounded and not source:
             work = slices | beam.GroupByKey() | "Window" >> beam.ParDo(WindowAll(*settings))
         else:
@@ -103,9 +105,7 @@ def _as_record(message: Any, timestamp: Any = beam.DoFn.TimestampParam) -> tuple
     if type(message) is tuple and len(message) == 2:
         key, message = message
         key = key if key is None or isinstance(key, bytes) else _utf8(key)
-    stamped_ms = int(float(timestamp) * 1000) if 0 < float(timestamp) <= time.time() else None
-    recent = not stamped_ms or stamped_ms >= now_ms() - BEHIND_S * 1000
-    return Record(as_bytes(message), key, stamped_ms), recent
+    return Record(as_bytes(message), key), not 0 < float(timestamp) < time.time() - BEHIND_S
 
 
 def as_bytes(message: Any) -> bytes | None:

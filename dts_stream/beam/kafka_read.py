@@ -11,6 +11,7 @@ import msgspec
 from apache_beam.io.iobase import RestrictionProgress, RestrictionTracker
 from apache_beam.io.watermark_estimators import WalltimeWatermarkEstimator
 from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner, DirectRunner
+from apache_beam.transforms.userstate import ReadModifyWriteStateSpec
 from apache_beam.transforms.window import TimestampedValue
 from apache_beam.utils.timestamp import Duration
 from kafka.errors import KafkaError
@@ -50,11 +51,33 @@ class ReadFromKafka(beam.PTransform):
             read = _ReadAllFn
         return (
             begin
-            | "Begin" >> beam.Impulse()
+            | "Begin" >> (beam.Impulse() if self._until_end else _Once())
             | "List" >> beam.ParDo(listing(self.config, self._until_end)).with_output_types(bytes)
             | "Spread" >> beam.Reshuffle()
             | "Poll" >> beam.ParDo(read(self.config)).with_output_types(Batch)
         )
+
+
+class _Once(beam.PTransform):
+    """An impulse that also fires after a savepoint of release 0.1.0.
+
+    Flink matches sources to their state by position, and so takes the first to have fired already.
+    """
+
+    def expand(self, begin: Any) -> beam.PCollection:
+        both = [begin | name >> beam.Impulse() for name in ("First", "Second")]
+        keyed = both | beam.Flatten() | beam.WithKeys(0).with_output_types(tuple[int, bytes])
+        return keyed | beam.ParDo(_FirstFn()).with_output_types(bytes)
+
+
+_fired = beam.DoFn.StateParam(ReadModifyWriteStateSpec("fired", beam.coders.BooleanCoder()))
+
+
+class _FirstFn(beam.DoFn):
+    def process(self, element: tuple[int, bytes], fired: Any = _fired) -> Iterator[bytes]:
+        if not fired.read():
+            fired.write(True)
+            yield element[1]
 
 
 def source_of(collection: beam.PCollection) -> ReadFromKafka | None:

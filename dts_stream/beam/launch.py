@@ -59,9 +59,21 @@ def run_pipeline(
         pipeline | ReadFromKafka(config, until_end) | fill | WriteToKafka(config)
 
 
+@contextmanager
+def _root_logger_kept() -> Iterator[None]:
+    """Beam sets its level, and gives it a handler."""
+    handlers, level = list(logging.root.handlers), logging.root.level
+    try:
+        yield
+    finally:
+        logging.root.handlers = handlers
+        logging.root.setLevel(level)
+
+
 class Launch:
     """A runner and its options, checked. `endless` says whether the pipeline is a service."""
 
+    @_root_logger_kept()
     def __init__(
         self, runner: str, args: Sequence[str] = (), *, endless: bool, name: str = "dts-stream"
     ) -> None:
@@ -103,16 +115,10 @@ class Launch:
     @contextmanager
     def pipeline(self) -> Iterator[beam.Pipeline]:
         """Build the pipeline in the `with` block; it runs when the block ends."""
-        # "DirectRunner" would download Prism.
-        runners = {"direct": "FnApiRunner", "flink": flink.FlinkRunner(self._flink)}
-        try:
-            pipeline = beam.Pipeline(runners.get(self.runner, f"{self.runner}Runner"), self.options)
-        except ValueError as error:
-            raise DtsError(str(error)) from None
         result = None
         try:
             with _interruptible(), _one_line_errors():
-                yield pipeline
+                yield (pipeline := self._new_pipeline())
                 result = pipeline.run()
                 self._follow(result)
         except KeyboardInterrupt:
@@ -122,6 +128,14 @@ class Launch:
                     result.cancel()  # which cuts bundles short
             if not self._endless:
                 raise DtsError("stopped before the end of the input") from None
+
+    def _new_pipeline(self) -> beam.Pipeline:
+        # "DirectRunner" would download Prism.
+        runners = {"direct": "FnApiRunner", "flink": flink.FlinkRunner(self._flink)}
+        try:
+            return beam.Pipeline(runners.get(self.runner, f"{self.runner}Runner"), self.options)
+        except ValueError as error:
+            raise DtsError(str(error)) from None
 
     def _follow(self, result: Any) -> None:
         if self.dry_run:
@@ -187,9 +201,7 @@ def _one_line_errors() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(setattr, threading, "excepthook", before)
         threading.excepthook = hook
-        # Beam sets the root logger's level, and gives it a handler.
-        undo.callback(setattr, logging.root, "handlers", list(logging.root.handlers))
-        undo.callback(logging.root.setLevel, logging.root.level)
+        undo.enter_context(_root_logger_kept())
         # It warns whenever another of the worker's threads keeps it waiting for 0.1 s.
         undo.enter_context(_level("kafka.net.selector", logging.ERROR))
         for name in ("common", "worker.data_plane"):

@@ -139,12 +139,10 @@ class Window(ShardedFn):
     def _call(self, cells: _Cells, due: Any, blob: bytes | None = None) -> Iterator[Work]:
         piece, saved, now = blob and Slice.unpack(blob), cells.head.read(), now_ms()
         released_state = bool(saved) and saved[0] < VERSION
-        if self._group and not piece and (released_state or not saved):
-            return  # an earlier release's timer; the group's commits have all that it held
         head = unpack(saved, _Head, saved[0]) if saved else _Head(self._shards)
-        if head.shards != self._shards and not (self._group and released_state):
+        if head.shards != self._shards:
             raise DtsError(f"the saved state has {head.shards} shards; keep that, or start anew")
-        head.shards, head.name = self._shards, head.name or uuid.uuid4().hex
+        head.name = head.name or uuid.uuid4().hex
         head.run = head.run or (piece.stamp.run if piece else "")
         store = self._store(cells, head)
         shard = _shards.take(head.token) or self._restore(cells, head, store, released_state)
@@ -215,7 +213,7 @@ class Window(ShardedFn):
         else:
             shard = Shard.resume(windower, root)
         if released_state:
-            released.load_dumps(windower, () if self._group else (entry[8:] for entry in entries))
+            released.load_dumps(windower, (entry[8:] for entry in entries))
             cells.log.clear()
         for entry in () if released_state else entries:
             self._take(shard, Slice.unpack(entry[16:]), int.from_bytes(entry[8:16]))

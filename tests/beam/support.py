@@ -1,11 +1,19 @@
 """A messy stream, and a comparison of two runs' windows."""
 
-
 import numpy as np
 import pandas as pd
 
 from dts_stream import plant
 from tests.stream.checks import as_table, highest, messages
+
+# Workers in a process apart from the command, as on a cluster.
+WORKER = """
+import sys
+from dts_stream.beam.pool import start_pool
+server, _ = start_pool(int(sys.argv[1]))
+print(flush=True)
+server.wait_for_termination()
+"""
 
 
 def gappy(series, steps, step_ms=plant.STEP_MS):

@@ -19,7 +19,7 @@ from dts_stream.beam.launch import run_pipeline
 from dts_stream.jvm import flink
 from dts_stream.jvm.java import fetch, free_port, missing_tools
 from dts_stream.stream.worker import run_worker
-from tests.beam.support import assert_same, gappy, revisions
+from tests.beam.support import WORKER, assert_same, gappy, revisions
 from tests.services import unavailable
 from tests.stream.checks import (
     QUICK_STEP_MS,
@@ -31,24 +31,17 @@ from tests.stream.checks import (
     messages,
     scrape,
 )
+from tests.stream.released import FIELDS, MODEL, measured
 
 pytestmark = pytest.mark.flink
 
 SERIES = [f"pump-{n}" for n in range(12)]
-# Workers in a process apart from the command, as on a cluster.
-WORKER = """
-import sys
-from dts_stream.beam.pool import start_pool
-server, _ = start_pool(int(sys.argv[1]))
-print(flush=True)
-server.wait_for_termination()
-"""
 
 
 class Run:
     """The command in a process of its own, with a local Flink."""
 
-    def __init__(self, folder, model, topics, *options, settings=""):
+    def __init__(self, folder, model, topics, *options, settings="", **process):
         self.log, self.rest_port, self.metrics_port = folder / "run.log", free_port(), free_port()
         (folder / "settings.toml").write_text(f"kafka.commit_s = 1\n{settings}")
         arguments = [
@@ -57,7 +50,7 @@ class Run:
             *("--checkpointing_interval=1000", f"--flink_conf=rest.bind-port={self.rest_port}"),
         ]
         with self.log.open("w") as log:
-            self.process = psutil.Popen(cli(*arguments, *options), stderr=log)
+            self.process = psutil.Popen(cli(*arguments, *options), stderr=log, **process)
 
     def until(self, check):
         def alive_and_done():
@@ -73,6 +66,10 @@ class Run:
                 return json.load(reply)
 
         return ask(f"/jobs/{ask('/jobs')['jobs'][0]['id']}{path}", post)
+
+    def savepoint(self, folder):
+        request = self.job("/savepoints", {"target-directory": folder.as_uri()})["request-id"]
+        return self.until(lambda: self.job(f"/savepoints/{request}").get("operation"))["location"]
 
     def end(self, how):
         """Send the signal, and see that no JVM stays behind. Gives the exit status."""
@@ -154,7 +151,7 @@ def test_a_timer_flushes_a_silent_series_and_its_expiry_outlasts_the_run(
 def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
     start, stack, model_dir, topics, until_end, tmp_path
 ):
-    parts = iter([gappy(SERIES, range(first, first + 90)) for first in range(0, 540, 90)])
+    parts = iter([gappy(SERIES, range(first, first + 90)) for first in range(0, 630, 90)])
     whole, topics, pool = topics(), topics(), str(free_port())
 
     def send():
@@ -185,9 +182,11 @@ def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
     assert run.job("/checkpoints")["counts"]["restored"]
     run.until(lambda: "Flink restarts the job" in run.log.read_text())
 
-    request = run.job("/savepoints", {"target-directory": tmp_path.as_uri()})["request-id"]
-    saved = run.until(lambda: run.job(f"/savepoints/{request}").get("operation"))["location"]
+    saved = run.savepoint(tmp_path)
+    send()
+    run.until(topics.has_committed_all)
     assert run.end(signal.SIGTERM) == 0
+    topics.delete_input()
     send()
     run = start(model_dir, topics, *external, f"--savepoint_path={saved}", "--parallelism=3")
     run.until(topics.has_committed_all)
@@ -201,6 +200,30 @@ def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
     until_end(whole.config())
     assert_same(topics.windows(), whole.windows())
     assert not topics.dead_letters()
+
+
+def test_a_savepoint_of_release_0_1_goes_on_from_the_groups_commits(
+    start, release, topics, tmp_path
+):
+    topics, sent = topics(2), gappy(SERIES, range(700))
+    topics.send(sent[: len(sent) // 2])
+    run = start(MODEL, topics, settings=FIELDS, **release)
+    run.until(lambda: len(topics.committed()) == 2 and len(topics.windows()) >= 12 * 10)
+    saved = run.savepoint(tmp_path)
+    assert run.end(signal.SIGTERM) == 0
+    topics.send(sent[len(sent) // 2 :])
+    run = start(MODEL, topics, f"--savepoint_path={saved}", settings=FIELDS)
+    run.until(topics.has_committed_all)
+    assert run.job("/checkpoints")["latest"]["restored"]["is_savepoint"]
+
+    with topics.admin() as admin:
+        admin.create_partitions({topics.input: 4})
+    eventually(lambda: len(topics.ends()) == 4)
+    more = gappy(SERIES, range(700, 800))
+    topics.send(more)
+    run.until(topics.has_committed_all)
+    assert given(sent).items() <= measured(topics.windows()).items() <= given(sent + more).items()
+    assert run.end(signal.SIGTERM) == 0 and not topics.dead_letters()
 
 
 def test_a_job_that_cannot_work_ends_with_one_line(start, model_dir, topics, tmp_path):

@@ -131,3 +131,27 @@ def test_the_kafka_example(program, model_dir, topics, tmp_path):
     options = "--config", settings, "--runner", "direct", "--until-end"
     program("kafka_to_kafka.py", "--model", model_dir, *options)
     assert measurements(topics.windows()) == given(sent)
+
+
+HOST_PROGRAM = """
+import logging, threading
+
+def settings():
+    names = "", "apache_beam", "apache_beam.runners.common", "kafka.net.selector"
+    loggers = map(logging.getLogger, names)
+    return threading.excepthook, [(l.level, l.handlers[:], l.filters[:]) for l in loggers]
+
+before = settings()
+from dts_stream.beam.launch import Launch
+import apache_beam as beam
+
+assert settings() == before, settings()
+with Launch("direct", endless=False).pipeline() as pipeline:
+    pipeline | beam.Create([1])
+assert settings() == before, settings()
+"""
+
+
+def test_importing_and_launching_leave_the_host_programs_logging_alone():
+    done = subprocess.run([sys.executable, "-c", HOST_PROGRAM], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -18,7 +18,7 @@ from dts_stream import plant
 from dts_stream.backtest.patterns import mixed
 from dts_stream.cli.main import main
 from dts_stream.config import load_config
-from dts_stream.stream.clients import end_offsets
+from dts_stream.stream.clients import end_offsets, retried
 from dts_stream.stream.group import Group
 
 BENCH_FILE = Path(__file__).resolve().parents[3] / "shared/data/bench/transformer.csv"
@@ -143,7 +143,7 @@ class Topics:
     def committed(self):
         """Each partition's offset and metadata."""
         with self.admin() as admin:
-            offsets = admin.list_group_offsets(self.group)[self.group]
+            offsets = retried(lambda: admin.list_group_offsets(self.group))[self.group]
         return {key.partition: at for key, at in offsets.items() if key.topic == self.input}
 
     def ends(self):
