@@ -4,11 +4,23 @@ python pipelines/kafka_to_kafka.py --model MODEL --config settings.toml --runner
 """
 
 import argparse
+from typing import Any
 
 from dts_stream import FillGaps, load_config
 from dts_stream.beam.kafka_read import ReadFromKafka
 from dts_stream.beam.kafka_write import WriteToKafka
 from dts_stream.beam.launch import Launch
+from dts_stream.beam.own_steps import MapMessages, MapWindows
+
+
+def change_message(key: bytes | None, value: bytes | None) -> Any:
+    """Unwrap or convert a message here, or give None to leave it out."""
+    return value or b""
+
+
+def change_window(window: dict[str, Any]) -> dict[str, Any] | None:
+    """Add to a window here, or give None to leave it out."""
+    return window
 
 
 def main() -> None:
@@ -25,7 +37,9 @@ def main() -> None:
         (
             pipeline
             | ReadFromKafka(config, args.until_end)
+            | MapMessages(change_message)
             | FillGaps(args.model, config).for_kafka()
+            | MapWindows(change_window)
             | WriteToKafka(config)
         )
 
