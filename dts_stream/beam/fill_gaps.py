@@ -24,10 +24,10 @@ from dts_stream.errors import DtsError
 from dts_stream.formats.decode import Record
 from dts_stream.monitoring import metrics
 from dts_stream.stream.slices import Batch, Stamp
+from dts_stream.stream.source import BATCH_BYTES, BATCH_RECORDS
 
 SHARDS = 8
 MAX_SHARDS = 1024
-BATCH_RECORDS = 4096
 BEHIND_S = 60
 
 
@@ -73,7 +73,8 @@ class FillGaps(beam.PTransform):
                 messages
                 | "Global" >> beam.WindowInto(GlobalWindows())
                 | "Record" >> beam.Map(_as_record)
-                | "Gather" >> beam.BatchElements(BATCH_RECORDS, BATCH_RECORDS)
+                | "Gather"
+                >> beam.BatchElements(BATCH_RECORDS, BATCH_RECORDS, element_size_fn=_weight)
                 | "Stamp" >> beam.Map(_as_batch)
             )
         # Flink finds a savepoint's state by this name, and its timers by a step's place in the
@@ -133,6 +134,11 @@ def _plain(value: Any) -> Any:
 
 
 _to_json = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def _weight(element: tuple[Record, bool]) -> int:
+    """A large record counts as several, so that a batch is bounded in bytes too."""
+    return 1 + len(element[0].value or b"") * BATCH_RECORDS // BATCH_BYTES
 
 
 def _as_batch(gathered: Sequence[tuple[Record, bool]]) -> Batch:

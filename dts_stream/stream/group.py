@@ -18,7 +18,7 @@ from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.state import released
 from dts_stream.state.packing import unpack
-from dts_stream.state.topic import TopicStore
+from dts_stream.state.topic import TopicStore, chunk_count
 from dts_stream.stream import clients
 from dts_stream.stream.roots import Checkpoint, Job
 from dts_stream.stream.slices import Position
@@ -160,9 +160,12 @@ class Group:
 
     def _last_checkpoint(self) -> Ref | None:
         records = (record for _, record in self.store.records())
+        first: dict[tuple[int, int], Ref] = {}
         last = None
         for label, ref, chunk, _ in self.store.labelled(records):
-            last = ref if label == CHECKPOINT and not chunk else last
+            if label == CHECKPOINT:
+                whole = first.setdefault(ref[:2], ref)
+                last = whole if chunk == chunk_count(ref) - 1 else last
         return last
 
     def _upgrading(self, origin: Origin, commits: dict[int, released.Commit], count: int) -> Origin:

@@ -47,10 +47,14 @@ def keep_apart(
     in_phase = np.abs(snap(np.diff(offset), step_ms)[1]) < step_ms / 4
     follows = astray[1:] & astray[:-1] & in_phase & (np.diff(series[order]) == 0)
     run = np.r_[0, np.cumsum(~follows)]
-    steps = np.bincount(run, np.r_[True, ~follows | (np.diff(step[order]) > 0)])
+    new_step = np.r_[True, ~follows | (np.diff(step[order]) > 0)]
+    # Repeats, and the channels of one moment in separate rows, are no further evidence.
+    steps, times = (
+        np.bincount(run, new) for new in (new_step, new_step | np.r_[True, np.diff(offset) != 0])
+    )
     late = (2 * np.bincount(run, offset > 0) >= np.bincount(run))[run]
     moved = np.zeros_like(step)
-    moved[order] = (steps[run] >= _FEWEST_ASTRAY / 2) * (np.bincount(run)[run] >= _FEWEST_ASTRAY)
+    moved[order] = (steps[run] >= _FEWEST_ASTRAY / 2) * (times[run] >= _FEWEST_ASTRAY)
     moved[order] *= (offset > 0).astype(int) - late
     return step + moved, offset_ms - moved * step_ms
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.stream.checks import QUICK_STEP_MS, eventually, messages, scrape
+from tests.stream.checks import QUICK_STEP_MS, eventually, given, measurements, messages, scrape
 from tests.stream.devices import BROKER, SERIES, SETTINGS, STEPS, Devices, launcher, topics_on
 
 pytestmark = pytest.mark.kafka
@@ -61,3 +61,18 @@ def test_kills_restarts_and_rebalances_lose_nothing(private_kafka, quick_model, 
     assert last.exitcode == 0
 
     devices.check(topics, back)
+
+
+def test_a_worker_waits_for_a_broker_that_is_away_for_long(private_kafka, running, monkeypatch):
+    monkeypatch.setattr("dts_stream.stream.clients.CONNECT_MS", 1000)
+    broker = private_kafka(properties=BROKER)
+    topics, sent = topics_on(broker.address, 2), messages("a", range(200))
+    topics.send(sent[:100])
+    with running(topics.config(kafka={"commit_s": 0.3, "session_timeout_s": 2})) as worker:
+        eventually(topics.has_committed_all)
+        broker.stop(kill=True)
+        time.sleep(12)
+        broker.start()
+        topics.send(sent[100:])
+        eventually(lambda: worker.done() or topics.has_committed_all())
+    assert measurements(topics.windows()) == given(sent[:160])
