@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -80,7 +81,7 @@ class Model:
     def fill(
         self, frame: Frame, *, parts: bool = False, keep_columns: bool = False, **options: Any
     ) -> Frame:
-        """A row for each step, with `c`, `c__flag`, `c__lo` and `c__hi` for each channel `c`.
+        """A row for each step, with `c`, `c__flag`, `c__lo`, `c__hi` and `c__suspect` for each `c`.
 
         `parts` adds `c__trend`, `c__season` and `c__residual`. `keep_columns` adds the columns that
         are not filled, which are empty at the steps that had no row.
@@ -133,7 +134,8 @@ class Model:
         """What `dts-stream fill` does: the output is written in chunks and never held whole."""
         check_target(Path(out), Path(source))
         settings = _settings(config)
-        data = read_file(source, reading, schema(self.imputer.info, settings), settings.input)
+        info = schema(self.imputer.info, settings)
+        data = read_file(source, reading, info, settings.input, declared=settings.channels)
         imputer = serving(self.imputer, data, settings)
         log.info("%s: %s", source, data.summary)
         write_table(Path(out), results.fill_tables(imputer, data, windows or settings.windows))
@@ -145,9 +147,13 @@ class Model:
         given = {
             key: value for key in WINDOW_KEYWORDS if (value := options.pop(key, None)) is not None
         }
+        if "max_gap" in given:
+            given["max_gap"] = _lengths(given["max_gap"])
         windows = load_config(windows=msgspec.structs.asdict(config.windows) | given).windows
         info = schema(self.imputer.info, config)
-        data = read_frame(source, ReadOptions(**options), info, settings=config.input)
+        data = read_frame(
+            source, ReadOptions(**options), info, settings=config.input, declared=config.channels
+        )
         _tell(data)
         return serving(self.imputer, data, config), source, data, windows
 
@@ -178,11 +184,12 @@ def train(
     if not frames or not all(map(is_table, frames)):
         raise DtsError("the history must be a DataFrame, or a list of them")
     reading, settings, datasets = ReadOptions(**options), _settings(config), []
-    for frame in frames:
-        datasets.append(read_frame(to_pandas(frame), reading, settings=settings.input, alone=False))
-        _tell(datasets[-1])
     declared = {n: {"kind": k} if isinstance(k, str) else k for n, k in (kinds or {}).items()}
     channels = settings.channels | load_config(channels=declared).channels
+    for frame in map(to_pandas, frames):
+        data = read_frame(frame, reading, settings=settings.input, alone=False, declared=channels)
+        datasets.append(data)
+        _tell(data)
     given = {
         "preset": preset,
         "seed": seed,
@@ -252,6 +259,15 @@ def schema(info: ModelInfo, config: Config) -> ModelInfo | None:
 def _check_declared(kinds: Mapping[str, ChannelConfig], channels: Sequence[str]) -> None:
     if unknown := [name for name in kinds if name not in channels]:
         raise DtsError(f"{quoted(unknown)} is declared, but the channels are {quoted([*channels])}")
+
+
+def _lengths(max_gap: Any) -> Any:
+    """As the config spells it."""
+    if isinstance(max_gap, Mapping):
+        return {name: _lengths(length) for name, length in max_gap.items()}
+    return (
+        f"{max_gap // timedelta(milliseconds=1)}ms" if isinstance(max_gap, timedelta) else max_gap
+    )
 
 
 def _settings(config: Settings) -> Config:

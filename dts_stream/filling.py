@@ -1,21 +1,32 @@
 """The one model call that files and streams share: spans in, flagged windows and forecasts out."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dts_stream import long_gaps
+from dts_stream.config.windows import WindowConfig
+from dts_stream.errors import reason_for
+from dts_stream.model import kinds
 from dts_stream.model.estimate import Estimate, line_estimate
-from dts_stream.windows.batch import Spans
-from dts_stream.windows.gaps import measured_within
+from dts_stream.model.folder import ModelInfo
+from dts_stream.model.span import AHEAD, FADE, SPAN
+from dts_stream.model.view import Rows, View
+from dts_stream.windows.batch import Layout, Spans, cut
+from dts_stream.windows.gaps import LONG, measured_within
 
 if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
 
 log = logging.getLogger(__name__)
+
+MaxGap = int | Sequence[int]  # in steps: of all channels, or of each
+_SEEN = SPAN - AHEAD  # steps of a forecast's history that the network sees
 
 
 class Flag(IntEnum):
@@ -35,6 +46,7 @@ class Filled:
     estimate: Estimate
     flags: np.ndarray  # (batch, window, channel) uint8, of Flag
     fallback: list[str | None]  # for each window, why the model could not run
+    suspect: np.ndarray  # (batch, window, channel) bool: measured, but trusted by no estimate
 
 
 @dataclass(frozen=True)
@@ -46,49 +58,75 @@ class Forecast:
     fallback: list[str | None]
 
 
+def layout_for(config: WindowConfig, info: ModelInfo) -> Layout:
+    """The span that this model's windows need."""
+    return Layout.of(
+        config, info.context, config.max_gaps(info.channels, info.step_ms), info.columns
+    )
+
+
 def fill_spans(
-    model: "Imputer", spans: Spans, max_gap: int, parts: bool = False, horizon: int = 0
+    model: "Imputer", spans: Spans, max_gap: MaxGap, parts: bool = False, horizon: int = 0
 ) -> Filled:
-    """Fill each window. The model sees only those with something to estimate, or to decompose.
+    """Fill each window. The network sees only those with something to estimate, or to decompose.
 
     With a `horizon`, the result may hold forecasts that spare `forecast_spans` its own pass.
     """
-    own = spans.layout.own
-    reach = max(own.start - max_gap, 0)
-    observed = ~np.isnan(spans.values[:, reach : own.stop])
-    measured, known = (
+    layout, columns = spans.layout, model.info.columns
+    near, limits = layout.near(model.info.context), np.broadcast_to(max_gap, len(columns))
+    seen = slice(layout.context - near.context, layout.due)
+    view, own = View.of(spans.values, seen, columns, spans.before), near.own
+    reach = max(own.start - LONG, 0)
+    observed = ~np.isnan(view.values[:, reach : own.stop])
+    present, known = (
         np.ascontiguousarray(cells[:, own.start - reach :])
-        for cells in (observed, measured_within(observed, max_gap))
+        for cells in (observed, measured_within(observed, limits.clip(max=LONG)))
     )
-    wanted, estimate = known & ~measured, Estimate.blank(known.shape, parts, horizon)
+    pieces = long_gaps.in_windows(model, spans, view.values, limits)
+    wanted, estimate = known & ~present, Estimate.blank(known.shape, parts, horizon)
+    for piece in pieces:
+        wanted[piece.cells], known[piece.cells] = False, True
+
+    def impute(values: np.ndarray, rows: Rows) -> Estimate:
+        return model.impute(values, spans.start[rows], own, parts, horizon)
+
     fallback = _run(
         estimate,
-        lambda rows: model.impute(spans.values[rows], spans.start[rows], own, parts, horizon),
-        lambda rows: line_estimate(spans.values[rows], own),
+        lambda rows: view.estimate(impute, rows),
+        lambda rows: line_estimate(view.tame(rows), own),
         wanted,
         known if parts else None,
     )
-    np.fmax(estimate.value, spans.values[:, own], out=estimate.value)  # one of the two is NaN
     ways = np.array([Flag.IMPUTED if why is None else Flag.FALLBACK for why in fallback], np.uint8)
     flags = wanted * ways[:, None, None] + ~known * np.uint8(Flag.MISSING)
-    return Filled(estimate, flags, fallback)
+    _lay(pieces, estimate, fallback)
+    for piece in pieces:
+        flags[piece.cells] = Flag.FALLBACK if piece.fallback else Flag.IMPUTED
+    np.fmax(estimate.value, view.values[:, own], out=estimate.value)  # one of the two is NaN
+    for channel in kinds.held(columns):
+        standing = present[..., channel] & np.isnan(spans.values[:, layout.own, channel])
+        flags[standing, channel] = Flag.IMPUTED
+        estimate.bands[1:, standing, channel] = estimate.value[standing, channel]
+    if estimate.parts is not None:  # the residual is all that is left, so that the parts add up
+        estimate.parts[..., 2] = estimate.value - estimate.parts[..., 0] - estimate.parts[..., 1]
+    return Filled(estimate, flags, fallback, view.suspect(own))
 
 
 def forecast_spans(
-    model: "Imputer", spans: Spans, horizon: int, max_gap: int, filled: Filled | None = None
+    model: "Imputer", spans: Spans, horizon: int, max_gap: MaxGap, filled: Filled | None = None
 ) -> Forecast:
-    """Forecast from the step after the newest reading in each span."""
-    layout, history, made = spans.layout, spans.values, filled.estimate.ahead if filled else None
-    stop = np.full(len(spans), layout.span)
+    """Forecast from the step after the newest reading in each span, up to its lookahead's end."""
+    layout, made = spans.layout, filled.estimate.ahead if filled else None
+    history, stop = spans.values[:, : layout.due], np.full(len(spans), layout.due)
     if len(early := np.flatnonzero(np.isnan(history[:, -1]).all(axis=1))):
         stop[early] -= (~np.isnan(history[early])).any(axis=2)[:, ::-1].argmax(axis=1)
-        index = stop[early, None] + np.arange(-layout.span, 0)
+        index = stop[early, None] + np.arange(-layout.due, 0)
         history = history.copy()
         history[early] = np.where(index[..., None] < 0, np.nan, history[early[:, None], index])
         if made:
             made.value[early] = np.nan
     start = spans.start - layout.context + stop
-    return forecast_after(model, history, start, horizon, max_gap, made)
+    return forecast_after(model, history, start, horizon, max_gap, made, spans.before)
 
 
 def forecast_after(
@@ -96,31 +134,55 @@ def forecast_after(
     history: np.ndarray,
     start: np.ndarray,
     horizon: int,
-    max_gap: int,
+    max_gap: MaxGap,
     made: Estimate | None = None,
+    before: np.ndarray | None = None,
 ) -> Forecast:
     """Forecast from the steps `start`, which directly follow `history` (batch, time, channel).
 
-    `made` is completed in place, where some rows are at hand.
+    `made` is completed in place, where some rows are at hand. `before` is as in `Spans`.
     """
-    length = history.shape[1]
-    alive = ~np.isnan(history[:, -max(max_gap, 1) :]).all(axis=1, keepdims=True)
-    wanted = alive.repeat(horizon, axis=1)
+    columns, length = model.info.columns, history.shape[1]
+    limits, seen = np.broadcast_to(max_gap, len(columns)), slice(max(length - _SEEN, 0), length)
+    recent = kinds.hold(history, columns, before)[:, -LONG:]
+    inside = np.arange(recent.shape[1], 0, -1)[:, None] <= limits.clip(1)
+    wanted = (~np.isnan(recent) & inside).any(axis=1, keepdims=True).repeat(horizon, axis=1)
+    ahead = Spans(Layout(length, horizon, 0), start, history)
+    pieces = long_gaps.in_forecasts(model, ahead, limits)
+    for piece in pieces:
+        wanted[piece.cells] = piece.share < 1
+    view = cache(lambda: View.of(history, seen, columns, before))
+
+    def forecast(values: np.ndarray, rows: Rows) -> Estimate:
+        near = model.forecast(values, start[rows], min(horizon, FADE.stop))
+        later = (0, 0), (0, 0), (0, max(horizon - FADE.stop, 0)), (0, 0)
+        return replace(near, bands=np.pad(near.bands, later, "edge"))
 
     def hold(rows: np.ndarray) -> Estimate:
-        padded = np.pad(history[rows], ((0, 0), (0, horizon), (0, 0)), constant_values=np.nan)
-        return line_estimate(padded, slice(length, length + horizon))
+        future = slice(seen.stop - seen.start, seen.stop - seen.start + horizon)
+        return line_estimate(cut(view().tame(rows), 0, future.stop), future)
 
     estimate = made or Estimate.blank(wanted.shape)
-    fallback = _run(
-        estimate, lambda rows: model.forecast(history[rows], start[rows], horizon), hold, wanted
-    )
+    fallback = _run(estimate, lambda rows: view().estimate(forecast, rows), hold, wanted)
+    _lay(pieces, estimate, fallback)
     return Forecast(start, estimate, fallback)
+
+
+def _lay(pieces: list[long_gaps.Piece], estimate: Estimate, fallback: list[str | None]) -> None:
+    for piece in pieces:
+        bands = estimate.bands[:, *piece.cells]
+        bands[:] = np.where(
+            piece.share < 1, bands + piece.share * (piece.bands - bands), piece.bands
+        )
+        fallback[piece.row] = fallback[piece.row] or piece.fallback
+        if estimate.parts is not None:
+            estimate.parts[*piece.cells, 0] = piece.bands[0] - piece.season
+            estimate.parts[*piece.cells, 1] = piece.season
 
 
 def _run(
     result: Estimate,
-    model: Callable[[np.ndarray | slice], Estimate],
+    model: Callable[[Rows], Estimate],
     simple: Callable[[np.ndarray], Estimate],
     wanted: np.ndarray,
     parts: np.ndarray | None = None,
@@ -144,7 +206,7 @@ def _run(
             rows = lacking(wanted)
             reason = "the model gave a value that is not finite"
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            reason = reason_for(error)
     if len(rows):
         log.warning("%d windows fall back to a straight line: %s", len(rows), reason)
         result.put(rows, simple(rows))

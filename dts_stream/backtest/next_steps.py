@@ -49,7 +49,8 @@ def _config(
     data: Dataset, reading: ReadOptions, config: Config, channels: Sequence[Channel]
 ) -> str:
     lines = [f"[windows]  # in steps of {format_step(data.grid.step_ms)}"]
-    lines += [f"{key} = {value}" for key, value in msgspec.structs.asdict(config.windows).items()]
+    windows = msgspec.structs.asdict(config.windows)
+    lines += [f"{key} = {_toml(value)}" for key, value in windows.items() if value is not None]
     source = with_missing(config.input, reading)
     source = msgspec.structs.replace(source, timezone=reading.timezone or source.timezone)
     lines += ["", "[input]"]

@@ -31,7 +31,8 @@ def command(
     """Fill the gaps in a file: CSV, Excel, Parquet or JSON, compressed or not.
 
     The output has a row for each step. Each channel c comes with c__flag (measured, imputed,
-    fallback or missing) and, on estimates, the 90% interval from c__lo to c__hi.
+    fallback or missing), c__suspect (a measurement that no estimate trusts) and, on estimates, the
+    90% interval from c__lo to c__hi.
 
     \b
     dts-stream fill export.csv --out filled.csv

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
+from msgspec.structs import replace
 
 from dts_stream.config import Config, load_config
 from dts_stream.config.model import BUDGET_S, Device
-from dts_stream.config.windows import WindowConfig
+from dts_stream.config.windows import OTHERS, Length, WindowConfig
 from dts_stream.formats.files.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -86,9 +87,10 @@ _SETTINGS: Options = [
     ),
     click.option(
         "--max-gap",
-        type=int,
-        metavar="STEPS",
-        help="Estimate no further than this after a measurement.  [default: 48]",
+        metavar="[CHANNEL=]LENGTH",
+        multiple=True,
+        help="Estimate no further than this after a measurement: steps, or a duration such as 6h. "
+        "May be repeated.  [default: 48]",
     ),
 ]
 window_options: Options = [
@@ -109,7 +111,7 @@ def budget_option(default: float) -> Callable[[Any], Any]:
         default=default,
         show_default=True,
         metavar="SECONDS",
-        help="The most time to spend on fine-tuning. With 0, only the closed-form fit is made.",
+        help="The most time to spend on training. With 0, just the whole closed-form fit is made.",
     )
 
 
@@ -119,7 +121,7 @@ training_options: Options = [
         "--kind",
         metavar="CHANNEL=KIND[:MIN:MAX]",
         multiple=True,
-        help="Declare a gauge, counter, state or angle, and its bounds: wd=angle, rain=gauge:0:",
+        help="Declare a gauge, counter, state, angle or held value, and its bounds: rain=gauge:0:",
     ),
     click.option(
         "--seed", type=click.IntRange(0), default=0, metavar="N", help="Seeds every random choice."
@@ -147,6 +149,7 @@ def config_options(*groups: Options) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def gathered(config_path: Path | None, **given: Any) -> None:
             windows = {key: given.pop(key, None) for key in WindowConfig.__struct_fields__}
+            gaps = dict(map(_parse_gap, windows.pop("max_gap") or ()))
             channels = dict(map(_parse_kind, given.pop("kind", ())))
             if channels and given.get("model"):
                 raise click.UsageError("--kind applies to training; a model keeps its own kinds")
@@ -161,7 +164,7 @@ def config_options(*groups: Options) -> Callable[[Command], Command]:
                 input=topic,
                 model=model,
             )
-            command(config=config, **given)
+            command(config=replace(config, windows=config.windows.with_gaps(gaps)), **given)
 
         return _add([option for group in (*groups, _SETTINGS) for option in group], gathered)
 
@@ -180,10 +183,13 @@ def read(path: Path, reading: ReadOptions, **more: Any) -> "Dataset":
 def read_for(path: Path, reading: ReadOptions, config: Config, model: Path | None) -> "Dataset":
     """Read the file as the model needs it, before torch takes its time and memory to load."""
     from dts_stream.api import schema
+    from dts_stream.formats.files.spans import check_max_gap
     from dts_stream.model.folder import read_info
 
     info = schema(read_info(model), config) if model else None
-    return read(path, reading, info=info, settings=config.input)
+    data = read(path, reading, info=info, settings=config.input, declared=config.channels)
+    check_max_gap(config.windows, data.channels)
+    return data
 
 
 def load(model: Path, data: "Dataset", config: Config) -> "Imputer":
@@ -230,6 +236,11 @@ def _add(options: Options, command: Command) -> Command:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def _parse_gap(text: str) -> tuple[str, Length]:
+    name, _, length = text.rpartition("=")
+    return name or OTHERS, int(length) if length.isdecimal() else length
 
 
 def _parse_kind(text: str) -> tuple[str, dict[str, object]]:

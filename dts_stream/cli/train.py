@@ -56,7 +56,8 @@ def command(
     if not files and not config.kafka.bootstrap_servers:
         raise click.UsageError("give one or more files, or --bootstrap-servers")
     check_target(out)
-    history = [options.read(file, reading, settings=config.input, alone=False) for file in files]
+    rules = {"settings": config.input, "declared": config.channels, "alone": False}
+    history = [options.read(file, reading, **rules) for file in files]
     history = history or [_read_topic(config, reading)]
     imputer = options.fit(history, config, budget, seed, preset=preset, base=base or BASE)
     imputer.save(out)

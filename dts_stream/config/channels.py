@@ -10,7 +10,7 @@ from dts_stream.errors import DtsError
 class ChannelConfig(Section, frozen=True):
     """`min` and `max` bound estimates, never measurements. `period` is an angle's full turn."""
 
-    kind: Literal["gauge", "counter", "state", "angle"] = "gauge"
+    kind: Literal["gauge", "counter", "state", "angle", "held"] = "gauge"
     min: float | None = None
     max: float | None = None
     period: float = 360.0

@@ -49,13 +49,17 @@ PAPER = Recipe("paper", Shape(48, 1, 64, 4, 4, 3, 2, "silu"), steps=200, eta=0.0
 
 
 class Channel(ChannelConfig, frozen=True, kw_only=True):
-    """A channel's declared kind, and its scaler."""
+    """A channel's declared kind, its scaler, and what its history shows to be usual."""
 
     name: str
     centre: float
     scale: float
     rests_at_zero: bool | None = False  # None with no history: then each span shows it
     states: tuple[float, ...] = ()
+    leap: float = 0.0  # a lone reading may depart so far from its neighbours; 0 if unknown
+    still: int = 0  # so many equal readings in a row are too many; 0 if unknown
+    rests: tuple[float, ...] = ()  # the values that it may keep for longer
+    resets: tuple[int, int] | None = None  # a counter's schedule: its period, and a step of it
 
 
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -103,6 +107,8 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
         fields = msgspec.to_builtins(self) | {"id": ""}
         if self.format == 1:
             del fields["recipe"]["shape"]["activation"], fields["recipe"]["shape"]["hidden"]
+            for column in fields["columns"]:
+                del column["leap"], column["still"], column["rests"], column["resets"]
         digest = hashlib.sha256(msgspec.json.encode(fields) + weights).hexdigest()
         return msgspec.structs.replace(self, id=digest[:8])
 

@@ -14,6 +14,7 @@ import torch
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.errors import DtsError
 from dts_stream.model import folder, kinds, migration
+from dts_stream.model.bridging import Climate
 from dts_stream.model.chain import Noise
 from dts_stream.model.cuda_graphs import CudaGraphs, capacity_of
 from dts_stream.model.devices import (
@@ -31,6 +32,8 @@ from dts_stream.model.guided import GuidedModel
 from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.paper import PaperModel
 from dts_stream.model.sampling.diffusion import white
+from dts_stream.model.variograms import Variograms
+from dts_stream.windows.batch import cut
 
 _GENERATED_A_SEED = 128
 _RESIDENT = 4
@@ -107,6 +110,18 @@ class Imputer:
 
     def save(self, path: str | Path) -> None:
         folder.write_folder(path, self.info, self._weights())
+
+    def climate(self, channel: int) -> Climate:
+        """What is known in the long run of this channel's group."""
+        number, members = next(item for item in enumerate(self.info.groups) if channel in item[1])
+        variograms, paces = Variograms.blank(len(members)), np.array([0, np.inf])
+        if isinstance(self.model, GuidedModel):
+            group = self.model.each_group()[number]
+            known = group.products, group.pairs, torch.stack([group.prior.calm, group.prior.busy])
+            products, pairs, paces = (tensor.double().cpu().numpy() for tensor in known)
+            variograms, paces = Variograms(products, pairs), paces.reshape(2, -1)
+        columns = tuple(self.info.columns[member] for member in members)
+        return Climate(members, columns, self.info.step_ms, variograms, paces)
 
     def impute(
         self,
@@ -192,7 +207,9 @@ class Imputer:
 
     def _weights(self) -> bytes:
         state = self.model.state_dict()
-        return safetensors.torch.save({name: state[name].cpu().contiguous() for name in state})
+        return safetensors.torch.save(
+            {name: state[name].cpu().contiguous().clone() for name in state}
+        )
 
     def _tiles(self, own: slice) -> Iterator[tuple[int, slice]]:
         """Split a window into pieces: each one's offset, and its place in the model's core."""
@@ -209,7 +226,7 @@ class Imputer:
         Returns them as they are and on the device, and their first steps.
         """
         lead = self.model.span - self.model.length + place.start
-        spans = _cut(values, at - lead, at - lead + self.model.span - self.model.ahead)
+        spans = cut(values, at - lead, at - lead + self.model.span - self.model.ahead)
         given = torch.from_numpy(np.require(spans, np.float64, "W")).to(self.device).mT
         batch = given.new_empty(*given.shape[:2], self.model.span)
         batch[..., : given.shape[2]], batch[..., given.shape[2] :] = given, torch.nan
@@ -279,9 +296,6 @@ class Imputer:
         kinds.constrain(bands, values, own, self.info.columns, forecast)
         if tiles[0].parts is not None:
             parts = np.concatenate([tile.parts for tile in tiles], axis=1)
-            # The residual is all that is left, so that the parts sum to the value given out.
-            value = np.where(np.isnan(values[:, own]), bands[0], values[:, own])
-            parts[..., 2] = value - parts[..., 0] - parts[..., 1]
         strength, residual = np.mean([(tile.strength, tile.residual) for tile in tiles], axis=0)
         return Estimate(bands, strength, residual, parts)
 
@@ -292,11 +306,3 @@ def _size(place: slice) -> int:
 
 def _bands(tiles: list[Estimate]) -> np.ndarray:
     return np.concatenate([tile.bands for tile in tiles], 2) if tiles[1:] else tiles[0].bands
-
-
-def _cut(values: np.ndarray, first: int, stop: int) -> np.ndarray:
-    """`values[:, first:stop]`, with NaN where that reaches past either end."""
-    if first >= 0 and stop <= values.shape[1]:
-        return values[:, first:stop]
-    padding = (0, 0), (max(-first, 0), max(stop - values.shape[1], 0)), (0, 0)
-    return np.pad(values[:, max(first, 0) : stop], padding, constant_values=np.nan)

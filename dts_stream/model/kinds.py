@@ -7,12 +7,31 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.model.folder import Channel
 from dts_stream.windows.gaps import gap_ends, next_measured, previous_measured, straight_line
 
 _RESTING = 4  # zeros in a span: a channel that only passes through zero has fewer
+
+
+def held(channels: Sequence[ChannelConfig]) -> list[int]:
+    """The channels whose last value stands until the next."""
+    return [index for index, channel in enumerate(channels) if channel.kind == "held"]
+
+
+def hold(
+    values: np.ndarray, channels: Sequence[ChannelConfig], before: np.ndarray | None = None
+) -> np.ndarray:
+    """With each held channel's value carried on, starting from `before` (batch, channel)."""
+    if not (which := held(channels)):
+        return values
+    values, reports = values.copy(), values[..., which]
+    newest = previous_measured(~np.isnan(reports))
+    earlier = np.nan if before is None else before[:, None, which]
+    values[..., which] = np.where(newest < 0, earlier, np.take_along_axis(reports, newest, 1))
+    return values
 
 
 def straighten(values: np.ndarray, channels: Sequence[ChannelConfig]) -> np.ndarray:
@@ -26,7 +45,7 @@ def straighten(values: np.ndarray, channels: Sequence[ChannelConfig]) -> np.ndar
             turns = np.nan_to_num((column - _neighbours(column)[0]) / channel.period).round()
             column -= channel.period * turns.cumsum(axis=1)
         elif channel.kind == "counter":
-            column[:] = _without_glitches(column)
+            column[:] = without_glitches(column)
             before = _neighbours(column)[0]
             column += _lost_at_resets(column, before).cumsum(axis=1)
     return values
@@ -53,6 +72,10 @@ def constrain(
             guess[:] = guess.clip(guess[0] - channel.period / 2, guess[0] + channel.period / 2)
             guess -= (guess[0] - start) // channel.period * channel.period
             continue
+        if channel.kind == "held":  # its values are held already, so only the future is in doubt
+            guess[0] = column[:, -1:] if forecast else column[:, own]
+            guess[1:2], guess[2:] = np.fmin(guess[1:2], guess[0]), np.fmax(guess[2:], guess[0])
+            continue
         if forecast and channel.kind in ("counter", "state"):
             column = np.pad(column, ((0, 0), (0, guess.shape[2]), (0, 0)), constant_values=np.nan)
         if channel.kind == "counter":
@@ -66,6 +89,13 @@ def constrain(
             guess[:] = guess.clip(*channel.bounds)
         if channel.kind == "state":
             guess[:] = _nearest_state(guess, column, own)
+
+
+def constrain_gap(estimates: np.ndarray, column: np.ndarray, gap: slice, channel: Channel) -> None:
+    """As `constrain`, over one gap of any length in one channel. A counter's rise is its own."""
+    if channel.kind == "counter":
+        channel = replace(channel, kind="gauge")
+    constrain(estimates, column, gap, [channel])
 
 
 def plausible(windows: np.ndarray, channels: Sequence[Channel]) -> np.ndarray:
@@ -97,7 +127,7 @@ def _neighbours(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.take_along_axis(padded, before, 1), np.take_along_axis(padded, after, 1)
 
 
-def _without_glitches(column: np.ndarray) -> np.ndarray:
+def without_glitches(column: np.ndarray) -> np.ndarray:
     """Drop zeros after which the count carries on from where it was."""
     before, after = _neighbours(np.where(column == 0, np.nan, column))
     return np.where((column == 0) & (after >= before), np.nan, column)
@@ -112,7 +142,7 @@ def _count(
     guess: np.ndarray, column: np.ndarray, own: slice, channel: Channel, forecast: bool
 ) -> np.ndarray:
     """Rise from the measurement before the gap, and never past the one after it."""
-    clean = _without_glitches(column)
+    clean = without_glitches(column)
     left = gap_ends(clean)[0][:, own]
     straight = straighten(column, [channel])
     start, end, _ = (part[:, own] for part in gap_ends(straight))
@@ -139,7 +169,7 @@ def _nearest_state(guess: np.ndarray, column: np.ndarray, own: slice) -> np.ndar
     """The nearer of the gap's two ends for the first estimate; any state seen for the others."""
     left, right, _ = (part[:, own] for part in gap_ends(column))
     chosen = np.where(np.abs(guess[0] - left) <= np.abs(guess[0] - right), left, right)
-    seen = column[None, :, None, :, 0]
+    seen = (np.unique(column)[None] if len(column) == 1 else column[..., 0])[None, :, None]
     distance = np.nan_to_num(np.abs(guess[1:] - seen), nan=np.inf)
     others = np.take_along_axis(seen, distance.argmin(axis=-1, keepdims=True), -1)
     others = np.where(guess[1:] < guess[0], np.minimum(others, chosen), np.maximum(others, chosen))

@@ -13,3 +13,4 @@ LIVE = LEAD + WINDOW + MARGIN
 CORE = LIVE + AHEAD
 SPAN = PAST + CORE
 FAR = 48  # the longest horizon that one pass forecasts, with the core's last steps as the future
+FADE = range(2 * FAR, 4 * FAR)  # the steps ahead over which kriging takes over from the network

@@ -2,6 +2,15 @@
 
 import numpy as np
 
+LONG = 48  # steps: the network fills no longer gap, and the default `max_gap` asks for none
+AFTER = 16  # steps from a long gap's far end on, that its estimate depends on
+
+
+def lead_in(max_gap: int) -> int:
+    """The most steps before a long gap that its estimate depends on."""
+    # 104 is what the network's context has left. Beyond 16,384 there is little more to learn.
+    return 104 if max_gap <= LONG else min(max(2 * max_gap, 512), 16_384)
+
 
 def previous_measured(observed: np.ndarray) -> np.ndarray:
     """The time index of the newest measurement at or before each cell, or -1."""
@@ -14,14 +23,28 @@ def next_measured(observed: np.ndarray) -> np.ndarray:
     return observed.shape[1] - 1 - previous_measured(observed[:, ::-1])[:, ::-1]
 
 
-def measured_within(observed: np.ndarray, steps: int) -> np.ndarray:
-    """Whether each cell, or one at most so many steps before it, is measured."""
+def measured_within(observed: np.ndarray, limit: int | np.ndarray) -> np.ndarray:
+    """Whether each cell, or one at most so many steps before it, is measured.
+
+    The limit may be each channel's own.
+    """
+    if np.ptp(limit):
+        before = previous_measured(observed)
+        return (before >= 0) & (np.arange(observed.shape[1])[:, None] - before <= limit)
+    steps = min(int(np.max(limit)), observed.shape[1])
     found, covered = observed.copy(), 0
     while covered < steps:
         shift = min(covered + 1, steps - covered)
         found[:, shift:] = found[:, shift:] | found[:, :-shift]
         covered += shift
     return found
+
+
+def gap_lengths(values: np.ndarray) -> np.ndarray:
+    """The length of the gap that each cell lies in: 0 if measured, and endless at either edge."""
+    observed = ~np.isnan(values)
+    before, after = previous_measured(observed), next_measured(observed)
+    return np.where((before < 0) | (after == values.shape[1]), np.inf, (after - before - 1).clip(0))
 
 
 def gap_ends(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

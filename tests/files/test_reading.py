@@ -258,7 +258,7 @@ def test_parquet_types_are_read_and_the_rest_left_out(tmp_path):
 )
 def test_every_float_survives_text_exactly(numbers, decimal_comma):
     text = "time,a\n" + "".join(f"{t},{x!r}\n" for t, x in zip(TIMES, numbers, strict=False))
-    options = ReadOptions(keep=numbers, decimal="," if decimal_comma else None)
+    options = ReadOptions(channel="a", keep=numbers, decimal="," if decimal_comma else None)
     data = read_frame(read_delimited(german(text) if decimal_comma else text), options)
     assert data.grid.values[:, 0].tolist() == numbers
 

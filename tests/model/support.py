@@ -1,10 +1,12 @@
 import numpy as np
+import pandas as pd
 
 from dts_stream import plant
-from dts_stream.filling import fill_spans
+from dts_stream.config.windows import WindowConfig
+from dts_stream.filling import fill_spans, layout_for
 from dts_stream.model.imputer import Imputer
 from dts_stream.model.training import train
-from dts_stream.windows.batch import Layout, Series, Spans
+from dts_stream.windows.batch import Layout, Series, Spans, cut
 from dts_stream.windows.gaps import straight_line
 
 LAYOUT = Layout(192, 32, 16)
@@ -27,8 +29,8 @@ def pretrained(channels=4, device=None):
 def spans_of(values):
     """Every whole window of a series that starts where the plant does."""
     offsets = np.arange(0, len(values) - LAYOUT.span + 1, LAYOUT.window)
-    cut = values[offsets[:, None] + np.arange(LAYOUT.span)]
-    return Spans(LAYOUT, plant.FIRST_STEP + LAYOUT.context + offsets, cut)
+    taken = values[offsets[:, None] + np.arange(LAYOUT.span)]
+    return Spans(LAYOUT, plant.FIRST_STEP + LAYOUT.context + offsets, taken)
 
 
 def with_gaps(values, seed=0):
@@ -55,3 +57,21 @@ def versus_line(model, truth, gappy=None):
     )
     covered = ((estimate.lo <= wanted) & (wanted <= estimate.hi))[hidden].mean()
     return (ours + 1e-9) / (theirs + 1e-9), covered
+
+
+def streamed(model, values, revised=True, **settings):
+    """Bands and flags by step, from spans as a stream cuts them: when final, or when first due."""
+    config, info = WindowConfig(**settings), model.info
+    layout, skipped = layout_for(config, info), plant.FIRST_STEP % config.window
+    starts = np.arange(-skipped, len(values), layout.window)
+    firsts = starts - layout.context
+    spans = np.concatenate([cut(values[None], first, first + layout.span) for first in firsts])
+    if not revised:
+        spans[:, layout.due :] = np.nan
+    carried = pd.DataFrame(values).ffill().to_numpy()
+    before = np.concatenate([cut(carried[None], first - 1, first)[0] for first in firsts])
+    max_gaps = config.max_gaps(info.channels, info.step_ms)
+    filled = fill_spans(model, Spans(layout, plant.FIRST_STEP + starts, spans, before), max_gaps)
+    steps = slice(skipped, skipped + len(values))
+    bands = filled.estimate.bands.reshape(3, -1, values.shape[1])
+    return bands[:, steps], np.vstack(filled.flags)[steps]

@@ -65,12 +65,20 @@ def test_a_model_that_is_no_better_than_a_line_says_so(caplog):
     assert "straight line" in caplog.text
 
 
-def test_a_spent_budget_stops_the_work_that_can_be_left_out():
+def test_a_spent_budget_stops_even_the_closed_form_fit_and_says_so(caplog, tmp_path):
     names = [f"c{n}" for n in range(60)]
     history = [Series("", 0, np.hstack([plant.simulate(400, seed) for seed in range(15)]))]
     model = train(history, names, plant.STEP_MS, budget_s=1e-9)
-    assert model.info.training_steps == 0
-    assert np.median(versus_line(model, history[0].values)[0]) < 0.85
+    fitted = [bool(group.prior.rows) for group in model.model.each_group()]
+    assert model.info.training_steps == 0 and fitted == [True] + [False] * (len(fitted) - 1)
+    assert "the model is weak: of 60 channels" in caplog.text
+    model.save(tmp_path / "model")
+    assert np.median(versus_line(Imputer.load(tmp_path / "model"), history[0].values)[0]) < 0.85
+
+
+def test_a_budget_that_leaves_no_time_for_fine_tuning_says_so(caplog):
+    train([Series("", 0, plant.simulate(400))], plant.CHANNELS, plant.STEP_MS, budget_s=1e-9)
+    assert "left time for 0 steps" in caplog.text
 
 
 def test_bad_training_input_names_its_cause():

@@ -14,6 +14,7 @@ from dts_stream.config.channels import ChannelConfig
 from dts_stream.config.stream import InputConfig
 from dts_stream.errors import DtsError
 from dts_stream.formats.files.cells import quoted
+from dts_stream.formats.files.channels import Measurements
 from dts_stream.formats.files.clocks import refuse_skipped_hour, steadier_clock
 from dts_stream.formats.files.dates import milliseconds
 from dts_stream.formats.files.grid import Grid
@@ -26,6 +27,7 @@ from dts_stream.formats.files.step import choose_step, format_step
 from dts_stream.formats.files.tables import read_table, table_name
 from dts_stream.formats.files.totals import refuse_subtotals
 from dts_stream.formats.files.zones import localise
+from dts_stream.model.kinds import held
 from dts_stream.windows.grid import snap
 
 if TYPE_CHECKING:
@@ -85,12 +87,19 @@ def read_file(
     info: "ModelInfo | None" = None,
     settings: InputConfig = NO_SETTINGS,
     alone: bool = True,
+    declared: Mapping[str, ChannelConfig] | None = None,
 ) -> Dataset:
     """With a model's `info`, the step and the channels are the model's."""
     path, paths = Path(path), paths_in(settings)
     try:
         return read_frame(
-            read_table(path, options, paths), options, info, table_name(path), settings, alone
+            read_table(path, options, paths),
+            options,
+            info,
+            table_name(path),
+            settings,
+            alone,
+            declared,
         )
     except DtsError as error:
         raise DtsError(f"{path}: {error}") from None
@@ -103,8 +112,9 @@ def read_frame(
     name: str = "series",
     settings: InputConfig = NO_SETTINGS,
     alone: bool = True,
+    declared: Mapping[str, ChannelConfig] | None = None,
 ) -> Dataset:
-    """`name` is the key of a table that has no key column.
+    """`name` is the key of a table that has no key column. `declared` kinds are not inferred.
 
     A rule that finds nothing to apply to is an error, unless the table is not `alone`.
     """
@@ -129,8 +139,14 @@ def read_frame(
     if grid.shared:
         refuse_subtotals(measured, sensor, time_ms, options)
 
-    kinds = {} if info else infer_kinds(channels, grid)
+    declared = {column.name: column for column in info.columns} if info else declared or {}
+    holding = held([declared.get(channel, ChannelConfig()) for channel in channels])
+    for index in holding if grid.shared else ():
+        _keep_latest(grid, index, measured, time_ms)
+    inferred = {} if info else infer_kinds(channels, grid)
+    kinds = {channel: kind for channel, kind in inferred.items() if channel not in declared}
     habits = [] if options.habitual == "fill" else find_habits(grid)
+    habits = [habit for habit in habits if habit.channel not in holding]
     habitual = list(dict.fromkeys(channels[habit.channel] for habit in habits))
     notes = {
         f"local times, whose offsets are those of {zone}": zone != times.dt.tz,
@@ -151,6 +167,16 @@ def read_frame(
         unmet=measured.unmet,
         notes=(*rows.notes, *applying(notes)),
     )
+
+
+def _keep_latest(grid: Grid, channel: int, measured: Measurements, time_ms: np.ndarray) -> None:
+    """Of a held channel's reports that share a step, the last is the one that goes on standing."""
+    narrow = measured.channel is not None
+    values = measured.values[:, 0 if narrow else channel]
+    rows = np.flatnonzero(~np.isnan(values) & (measured.channel == channel if narrow else True))
+    rows = rows[np.argsort(time_ms[rows], kind="stable")][::-1]
+    landed, latest = np.unique(np.asarray(grid.landed)[rows], return_index=True)
+    grid.values[landed, channel] = values[rows[latest]]
 
 
 def _kind_notes(kinds: Mapping[str, ChannelConfig]) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from dts_stream.filling import FLAG_NAMES
 from dts_stream.formats.files.cells import is_text
 from dts_stream.model.estimate import PART_NAMES
 
-OUTPUT_SUFFIXES = tuple(f"__{name}" for name in ("flag", "lo", "hi", *PART_NAMES))
+OUTPUT_SUFFIXES = tuple(f"__{name}" for name in ("flag", "lo", "hi", "suspect", *PART_NAMES))
 _TOTALS = r"(?i)#|(grand |sub)?total|(sum|summe|mean|avg|average|min|minimum|max|maximum|count)\b"
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.formats.files.grid import Grid
+from dts_stream.model.counters import find_schedule
 
 _ANGLE = re.compile(r"(?i)(?<![a-z])wd(?![a-z])|dir(?![a-z])|direction|azimut|heading|bearing")
 _HEAD_ROWS = 2000  # enough to rule most gauges out, with no pass over a large table
@@ -23,7 +24,7 @@ def infer_kinds(channels: Sequence[str], grid: Grid) -> dict[str, ChannelConfig]
             kinds[name] = ChannelConfig("angle")
         elif len(_levels(head[0])) <= 2 and _is_state(column):
             kinds[name] = ChannelConfig("state")
-        elif _moves(*head)[1] == 0 and _is_counter(column, grid.series):
+        elif _moves(*head)[1] == 0 and _is_counter(column, grid):
             kinds[name] = ChannelConfig("counter")
     return kinds
 
@@ -58,8 +59,14 @@ def _is_state(column: np.ndarray) -> bool:
     return len(_levels(column)) == 2 and np.sum(~np.isnan(column)) >= _FEWEST_OF_A_STATE
 
 
-def _is_counter(column: np.ndarray, series: np.ndarray) -> bool:
-    rises, falls, resets = _moves(column, series)
+def _is_counter(column: np.ndarray, grid: Grid) -> bool:
+    rises, falls, resets = _moves(column, grid.series)
+    if (
+        not falls
+        and rises >= _FEWEST_RISES * resets
+        and find_schedule(column, grid.step, grid.series, grid.step_ms)
+    ):
+        resets = 0
     enough = np.sum(~np.isnan(column)) >= _FEWEST_OF_A_COUNTER and not (column < 0).any()
     return bool(enough and not falls and rises >= max(_FEWEST_RISES, _RISES_A_RESET * resets))
 

@@ -9,14 +9,18 @@ import numpy as np
 import pyarrow as pa
 
 from dts_stream.config.windows import MAX_STEPS, WindowConfig
+from dts_stream.drawing import draw_spans
 from dts_stream.errors import DtsError
-from dts_stream.filling import FLAG_NAMES, Flag, fill_spans, forecast_after
+from dts_stream.filling import FLAG_NAMES, Filled, Flag, fill_spans, forecast_after, layout_for
 from dts_stream.formats.files.dataset import Dataset
 from dts_stream.formats.files.grid import Grid, ranges
 from dts_stream.formats.files.habits import absent
+from dts_stream.formats.files.spans import Cutter, GridSpans
 from dts_stream.model.estimate import PART_NAMES, Estimate
-from dts_stream.windows.batch import Layout, Spans
-from dts_stream.windows.gaps import measured_within
+from dts_stream.model.folder import ModelInfo
+from dts_stream.model.span import SPAN
+from dts_stream.model.view import View
+from dts_stream.windows.batch import Layout
 
 if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
@@ -42,10 +46,11 @@ class Rows(NamedTuple):
 
     series: np.ndarray  # (row,), as is step
     step: np.ndarray
-    value: np.ndarray  # (row, channel), as are lo, hi and flags
+    value: np.ndarray  # (row, channel), as are lo, hi, flags and suspect
     lo: np.ndarray
     hi: np.ndarray
     flags: np.ndarray | None
+    suspect: np.ndarray | None
     parts: np.ndarray | None  # (row, channel, 3)
 
 
@@ -58,16 +63,21 @@ def fill_rows(
     progress: Progress | None = None,
 ) -> Iterator[Rows]:
     """Every step of the extents, through the windows that a stream has."""
-    layout = Layout.of(config, model.info.context)
-    series, first, stop = extents
-    run, number = ranges(first // layout.window, (stop - 1) // layout.window + 1)
-    for chunk in _chunks(len(run), layout.span * grid.values.shape[1], progress):
-        at, start = run[chunk], number[chunk] * layout.window
-        values = grid.take(series[at], start - layout.context, layout.span)
-        filled = fill_spans(model, Spans(layout, start, values), config.max_gap, parts)
-        step = start[:, None] + np.arange(layout.window)
-        inside = (step >= first[at, None]) & (step < stop[at, None])
-        yield _rows(series[at], step, inside, filled.estimate, filled.flags)
+    cutter, layout = Cutter(grid, model.info, config), layout_for(config, model.info)
+    layout = layout.near(model.info.context)
+    for spans, step, inside in _windows(cutter, layout, extents, progress):
+        filled = fill_spans(model, spans, cutter.max_gaps, parts)
+        yield _rows(spans.series, step, inside, filled.estimate, filled)
+
+
+def find_suspects(info: ModelInfo, grid: Grid, config: WindowConfig) -> np.ndarray:
+    """(row, channel): the measurements that a fill marks, with no run of the network."""
+    layout, (first, last) = layout_for(config, info).near(info.context), grid.runs(0)
+    extents, found = Extents(grid.series[first], grid.step[first], grid.step[last] + 1), []
+    for spans, _, inside in _windows(Cutter(grid, info, config), layout, extents, None):
+        view = View.of(spans.values, slice(0, layout.span), info.columns, spans.before)
+        found.append(view.suspect(layout.own)[inside])
+    return np.concatenate(found)
 
 
 def forecast_rows(
@@ -82,10 +92,14 @@ def forecast_rows(
     """`horizon` steps from each `start`, knowing only what came before it."""
     if not 1 <= horizon <= MAX_STEPS:
         raise DtsError(f"horizon is {horizon}, but must be from 1 to {MAX_STEPS} steps")
-    context = Layout.of(config, model.info.context).span  # as much as a stream's forecast sees
+    cutter = Cutter(grid, model.info, config)
+    # As much as a stream's forecast sees, unless that is more than any series has.
+    context = min(layout_for(config, model.info).due, max(cutter.longest, SPAN))
     for chunk in _chunks(len(start), (context + horizon) * grid.values.shape[1], progress):
-        history = grid.take(series[chunk], start[chunk] - context, context)
-        ahead = forecast_after(model, history, start[chunk], horizon, config.max_gap)
+        past = cutter.spans(Layout(context, 0, 0), series[chunk], start[chunk])
+        ahead = forecast_after(
+            model, past.values, past.start, horizon, cutter.max_gaps, before=past.before
+        )
         step = start[chunk, None] + np.arange(horizon)
         yield _rows(series[chunk], step, np.ones(step.shape, bool), ahead.estimate)
 
@@ -98,7 +112,7 @@ def fill_tables(
     progress: Progress | None = None,
 ) -> Iterator[pa.Table]:
     """Every step from each series' first row to its last."""
-    extents = _extents(data.grid, config.max_gap)
+    extents = _extents(data.grid, max(config.max_gaps(data.channels, data.grid.step_ms)))
     filled = fill_rows(model, data.grid, extents, config, parts, progress)
     return (table(data, rows) for rows in filled)
 
@@ -123,13 +137,11 @@ def path_tables(
     """Joint draws of `steps` steps from each series' `start`; NaN where a fill is `missing`."""
     if not (1 <= steps <= MAX_STEPS and count >= 1):
         raise DtsError(f"steps must be from 1 to {MAX_STEPS}, and count at least 1")
-    layout = replace(Layout.of(config, model.info.context), window=steps)
-    every = np.arange(len(start))
+    layout = replace(layout_for(config, model.info).near(model.info.context), window=steps)
+    cutter, every = Cutter(data.grid, model.info, config), np.arange(len(start))
     for chunk in _chunks(len(start), count * layout.span * len(data.channels), None):
-        values = data.grid.take(every[chunk], start[chunk] - layout.context, layout.span)
-        drawn = model.paths(values, start[chunk], layout.own, count)
-        known = measured_within(~np.isnan(values), config.max_gap)
-        drawn = np.where(known[:, None, layout.own], drawn, np.nan)
+        spans = cutter.spans(layout, every[chunk], start[chunk])
+        drawn = draw_spans(model, spans, cutter.max_gaps, count)
         at, path, offset = np.indices(drawn.shape[:3]).reshape(3, -1)
         series, step = every[chunk][at], start[chunk][at] + offset
         drawn = np.where(
@@ -160,6 +172,8 @@ def table(data: Dataset, rows: Rows) -> pa.Table:
             _numbers(rows.lo[:, i]),
             _numbers(rows.hi[:, i]),
         )
+        if rows.suspect is not None:
+            columns[f"{name}__suspect"] = pa.array(rows.suspect[:, i])
         if rows.parts is not None:
             for j, part in enumerate(PART_NAMES):
                 columns[f"{name}__{part}"] = _numbers(rows.parts[:, i, j])
@@ -195,6 +209,19 @@ def _extents(grid: Grid, max_gap: int) -> Extents:
     return Extents(grid.series[first], grid.step[first], stop)
 
 
+def _windows(
+    cutter: Cutter, layout: Layout, extents: Extents, progress: Progress | None
+) -> Iterator[tuple[GridSpans, np.ndarray, np.ndarray]]:
+    """The extents' windows in chunks, with their steps, and which of those are in the extents."""
+    series, first, stop = extents
+    run, number = ranges(first // layout.window, (stop - 1) // layout.window + 1)
+    for chunk in _chunks(len(run), layout.span * cutter.grid.values.shape[1], progress):
+        at, start = run[chunk], number[chunk] * layout.window
+        step = start[:, None] + np.arange(layout.window)
+        inside = (step >= first[at, None]) & (step < stop[at, None])
+        yield cutter.spans(layout, series[at], start), step, inside
+
+
 def _chunks(count: int, cells_each: int, progress: Progress | None) -> Iterator[slice]:
     size = max(_CHUNK_CELLS // cells_each, 1)
     for first in range(0, count, size):
@@ -208,7 +235,7 @@ def _rows(
     step: np.ndarray,
     inside: np.ndarray,
     estimate: Estimate,
-    flags: np.ndarray | None = None,
+    filled: Filled | None = None,
 ) -> Rows:
     return Rows(
         series.repeat(inside.sum(axis=1)),
@@ -216,6 +243,7 @@ def _rows(
         estimate.value[inside],
         estimate.lo[inside],
         estimate.hi[inside],
-        None if flags is None else flags[inside],
+        filled.flags[inside] if filled else None,
+        filled.suspect[inside] if filled else None,
         None if estimate.parts is None else estimate.parts[inside],
     )

@@ -6,7 +6,7 @@ The numbers here are only ranges, chosen to be wider than real sensors need.
 import numpy as np
 from numpy.random import Generator
 
-from dts_stream.model.prior.seasons import DAY_MS
+from dts_stream.model.variograms import DAY_MS
 
 STEPS_MS = (1000, 10_000, 60_000, 300_000, 600_000, 900_000, 1_800_000, 3_600_000, DAY_MS)
 _STEP_SHARES = (0.08, 0.07, 0.15, 0.1, 0.15, 0.1, 0.07, 0.24, 0.04)

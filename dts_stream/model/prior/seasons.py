@@ -5,9 +5,8 @@ import torch
 from torch import Tensor
 
 from dts_stream.model.span import AHEAD, CORE, PAST, SPAN
+from dts_stream.model.variograms import DAY_MS, WEEK_MS
 
-DAY_MS = 86_400_000
-WEEK_MS = 7 * DAY_MS
 # Of the week: all down to waves of six hours, and the day's own down to two hours.
 HARMONICS = (*range(1, 29), *range(35, 85, 7))
 # With fewer cycles, a profile is mostly the weather of those days.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from dts_stream.model.prior.prior import Prior
 from dts_stream.model.span import CORE, PAST
 from dts_stream.model.training import augment, calibration, masks, objective
 from dts_stream.model.training.history import History
+from dts_stream.model.training.loop import Budget
 from dts_stream.model.training.objective import Batch, Validation
 from dts_stream.model.training.optimiser import Optimiser, hidden_matrices
 
@@ -25,6 +27,7 @@ _FITTED_ROWS, _FEWEST_FITTED = 12_000, 1000
 _VALIDATION_SPANS, _FEWEST_SPANS = 640, 32
 _SPANS_A_BATCH = 160  # of validation: enough batches for several cores
 _MOST_VALIDATED = 12  # batches, while training goes on
+_AT_ONCE = 4  # batches of calibration between two looks at the clock
 # A higher rate undoes the pretraining. The adapters start from nothing, so they learn faster.
 _RATE, _ADAPTER_RATE = 6e-4, 2e-2
 
@@ -39,18 +42,31 @@ class FineTuning:
         rng: np.random.Generator,
         device: torch.device,
         each: Callable[..., Iterator],
+        budget: Budget,
     ) -> None:
-        """Fits each group's prior in closed form. `each` is a `map` over the cores."""
-        self.model, self.history, self.device, self.each = model, history, device, each
-        self.groups = model.each_group()
-        rows = max(_FITTED_ROWS // len(self.groups), _FEWEST_FITTED)
+        """Fits each group's prior in closed form. `each` is a `map` over the cores.
 
-        def fit(group: Group) -> None:
+        Those that the budget leaves no time for stay as in the pretrained model.
+        """
+        self.model, self.history, self.device, self.each = model, history, device, each
+        self.budget, every = budget, model.each_group()
+        rows = max(_FITTED_ROWS // len(every), _FEWEST_FITTED)
+
+        def fit(group: Group) -> bool:
+            if budget.overdue and group is not every[0]:
+                return False
             fitted = statistics.fit(*history.record(group.members), history.step_ms, rows)
             group.prior = Prior([fitted])
+            group.keep(history.variograms(group.members))
             group.to(device).prior.prepare()
+            return True
 
-        list(each(fit, self.groups))
+        self.groups = list(compress(every, list(each(fit, every))))
+        blank: dict[int, Prior] = {}  # one of each size, since preparing is half of a fit's time
+        for group in (group for group in every if group not in self.groups):
+            group.prior = blank.setdefault(len(group.members), group.to(device).prior)
+        for prior in blank.values():
+            prior.prepare()
         # More spans than about one for each held-out row would only repeat them.
         spans = max(_VALIDATION_SPANS // len(self.groups), _FEWEST_SPANS)
         spans = min(len(history.rows[True]) + _FEWEST_SPANS, spans)
@@ -60,7 +76,8 @@ class FineTuning:
             for group in self.groups
             for _ in range(count)
         ]
-        self.last_validations = 1.2 * max(len(self.validation) / _MOST_VALIDATED, 1)
+        self.calibrated = 0  # channels
+        self.last_validations = max(1.6 * len(self.validation) / _MOST_VALIDATED, 1.2)
 
     def optimisers(self) -> list[tuple[Optimiser, float]]:
         """Each with its rate."""
@@ -82,13 +99,18 @@ class FineTuning:
         return Validation.joined(self._run(self.validation[:_MOST_VALIDATED])).versus_line()
 
     def calibrate(self) -> float:
-        """Returns what `validate` would."""
-        results = self._run(self.validation)
-        count = len(results) // len(self.groups)
-        for first, group in zip(range(0, len(results), count), self.groups, strict=True):
+        """The first group, and as many more as there is time for. Returns what `validate` would."""
+        count = len(self.validation) // len(self.groups)
+        at_once, results = -(-_AT_ONCE // count) * count, list[Validation]()
+        for first in range(0, len(self.validation), at_once):
+            if first and self.budget.overdue:
+                break
+            results += self._run(self.validation[first : first + at_once])
+        for first, group in zip(range(0, len(results), count), self.groups, strict=False):
             cells = Validation.joined(results[first : first + count])
             group.shrinkage.copy_(calibration.shrinkage(cells, len(group.members)))
             group.conformal.copy_(calibration.conformal_scale(cells, len(group.members)))
+            self.calibrated += len(group.members)
         return Validation.joined(results[:_MOST_VALIDATED]).versus_line()
 
     def _run(self, batches: list[Batch]) -> list[Validation]:

@@ -8,12 +8,16 @@ import numpy as np
 
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.errors import DtsError
+from dts_stream.model import screening, variograms
+from dts_stream.model.bridging import as_gauges
+from dts_stream.model.counters import find_schedule
 from dts_stream.model.folder import Channel
 from dts_stream.model.group import MOST_CHANNELS
-from dts_stream.model.kinds import straighten
-from dts_stream.model.prior.seasons import DAY_MS
+from dts_stream.model.kinds import hold, straighten, without_glitches
 from dts_stream.model.prior.statistics import Record
+from dts_stream.model.variograms import DAY_MS, Variograms
 from dts_stream.windows.batch import Series
+from dts_stream.windows.gaps import LONG, gap_lengths
 
 MAX_CELLS = 8_000_000
 MIN_ROWS = 16
@@ -39,7 +43,7 @@ class History:
         pieces = _thin([one for one in series if len(one.values)])
         lengths = np.array([len(piece.values) for piece in pieces], int)
         self.values = np.concatenate(
-            [straighten(piece.values[None], declared)[0] for piece in pieces]
+            [hold(piece.values[None], declared)[0] for piece in pieces]
             or [np.empty((0, len(names)))]
         )
         self.piece = np.repeat(np.arange(len(pieces)), lengths)
@@ -50,11 +54,13 @@ class History:
         if len(rows) < MIN_ROWS:
             raise DtsError(f"training needs {MIN_ROWS} rows with values or more; got {len(rows)}")
         self.keys = np.unique([piece.key for piece in pieces], return_inverse=True)[1][self.piece]
-        self.columns = tuple(
-            self._clean(index, name, declared[index]) for index, name in enumerate(names)
-        )
+        self.step_ms, self._edges = step_ms, lengths.cumsum()[:-1]
+        screened = tuple(map(self._screened, range(len(names)), names, declared))
+        self.values = screening.trusted(self.values, screened)
+        for values in np.split(self.values, self._edges):
+            values[:] = straighten(values[None], declared)[0]
+        self.columns = tuple(map(self._scaled, range(len(names)), screened))
         days = len(np.unique(self.step[rows])) * step_ms / DAY_MS  # series side by side count once
-        self.step_ms = step_ms
         self.experience = min(days / _ENOUGH_DAYS, len(rows) / _ENOUGH_ROWS, 1.0)
         block = np.clip(len(rows) // 48, 2, 256)
         self.held_out = np.zeros(len(self.values), bool)
@@ -96,6 +102,15 @@ class History:
         record = Record(self.values[:, members], self.step, self.piece, self.keys, ~self.held_out)
         return record, centre, scale
 
+    def variograms(self, members: list[int]) -> Variograms:
+        """Of these channels, but for any that is mostly absent, and would leave few whole rows."""
+        columns = tuple(self.columns[member] for member in members)
+        gauges = as_gauges(self.values[:, members], columns)
+        gauges[self._edges] = np.nan  # no counter rises from one piece into the next
+        gaps = gap_lengths(gauges[None])[0]
+        table = variograms.features(gauges, self.step, self.step_ms)
+        return variograms.measure(table, gaps, (gaps <= LONG).mean(axis=0) > 0.5, self.piece)
+
     def groups(self) -> tuple[tuple[int, ...], ...]:
         """Channels in groups that move together: the likest pairs are joined first."""
         count = len(self.columns)
@@ -113,28 +128,35 @@ class History:
                     group_of[channel] = one
         return tuple(sorted({tuple(sorted(group)) for group in group_of}))
 
-    def _clean(self, index: int, name: str, declared: ChannelConfig) -> Channel:
-        """Blank the channel's wild outliers, and find its scaler."""
+    def _screened(self, index: int, name: str, declared: ChannelConfig) -> Channel:
+        """Blank the channel's gross outliers, and find what is usual in the rest."""
         column = self.values[:, index]
-        for rows in self.by_series():
+        for rows in self.by_series() if declared.kind != "held" else ():
             distinct = np.unique(column[rows][~np.isnan(column[rows])])
             if len(distinct) >= 8:
                 low, high = np.quantile(distinct, [0.02, 0.98], method="nearest")
                 low, high = max(low, distinct[1]), min(high, distinct[-2])
                 reach = 10 * (high - low)
                 column[rows[(column[rows] < low - reach) | (column[rows] > high + reach)]] = np.nan
+        found = msgspec.structs.asdict(declared) | screening.usual(column)
+        if declared.kind == "counter":
+            counts = without_glitches(column[None, :, None]).ravel()
+            found["resets"] = find_schedule(counts, self.step, self.piece, self.step_ms)
+        return Channel(**found, name=name, centre=0.0, scale=1.0)
+
+    def _scaled(self, index: int, channel: Channel) -> Channel:
+        column = self.values[:, index]
         seen = column[~np.isnan(column)]
         if not len(seen):
             seen = np.zeros(1)
         parts = (column[rows][~np.isnan(column[rows])] for rows in self.by_series())
         spreads = [part.std() for part in parts if len(part) and np.ptp(part) > 0]
-        return Channel(
-            **msgspec.structs.asdict(declared),
-            name=name,
+        return msgspec.structs.replace(
+            channel,
             centre=float(np.median(seen)),
             scale=float(np.median(spreads)) if spreads else 1.0,
             rests_at_zero=bool(seen.min() == 0 and seen.max() > 0 and (seen == 0).mean() > 0.002),
-            states=tuple(np.unique(seen)[:256].tolist()) if declared.kind == "state" else (),
+            states=tuple(np.unique(seen)[:256].tolist()) if channel.kind == "state" else (),
         )
 
     def by_series(self, most: int = 1000) -> list[np.ndarray]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from dts_stream.model.training.optimiser import Optimiser, gradient_of
 
 _WARM_UP = 15
+_TO_FINISH = 0.02  # of a budget: for the work in hand, and signing the model
 _BATCHES_A_STEP = 2  # whatever the number of cores, so that a seed means the same everywhere
 _FIRST_VALIDATION, _LONGEST_WAIT = 60, 600  # steps
 
@@ -35,7 +36,17 @@ class Budget:
         self, seconds: float, steps: int | None, progress: Callable[[float], None] | None
     ) -> None:
         self.seconds, self.steps, self.progress = seconds, steps or math.inf, progress
-        self.began = time.monotonic()
+        self.began, self.steps_taken = time.monotonic(), 0
+
+    @property
+    def overdue(self) -> bool:
+        """Whether even the closed-form work must stop. With no seconds at all, it never must."""
+        return 0 < self.seconds * (1 - _TO_FINISH) < time.monotonic() - self.began
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the time ran out before a first look at what the steps had learned."""
+        return self.seconds > 0 and self.steps_taken < min(_FIRST_VALIDATION, self.steps)
 
     def spent(self, step: int, reserve_s: float = 0) -> bool:
         taken = time.monotonic() - self.began + reserve_s
@@ -56,7 +67,7 @@ def descend(
     The weights at the start are a candidate, so the result is never worse there. Neither the rate
     nor the steps of validation depend on the budget, so a longer run only adds candidates.
     """
-    if budget.spent(0):
+    if budget.spent(0) or budget.overdue:
         return 0
     optimisers = objective.optimisers()
     weights = [weight for optimiser, _ in optimisers for weight in optimiser.weights]
@@ -79,7 +90,7 @@ def descend(
     reserve = (1.2 + objective.last_validations) * (time.monotonic() - began)
     step, due, stalled, over = 0, _FIRST_VALIDATION, 0, budget.spent(0, reserve)
     while not over and stalled < objective.patience:
-        step += 1
+        budget.steps_taken = step = step + 1
         mean = torch.stack(list(each(gradient, streams))).mean(0)
         parts = mean.split([optimiser.size for optimiser, _ in optimisers])
         for (optimiser, rate), own in zip(optimisers, parts, strict=True):

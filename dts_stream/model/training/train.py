@@ -45,7 +45,7 @@ def train(
     """Learn from `history`. `progress` is told the share of the budget that is spent.
 
     The default preset starts from the network in the folder `base`. With no budget it takes no
-    gradient step, and only fits what has a closed form.
+    gradient step, and fits all that has a closed form. Any other budget bounds that fit too.
     """
     budget, target = Budget(budget_s, max_steps, progress), pick_device(device)
     paper = {"default": None, "paper": PAPER}.get(preset) if isinstance(preset, str) else preset
@@ -73,9 +73,22 @@ def _from_base(
     info, rng = _info(data, base.info.recipe, base.info.context), np.random.default_rng(seed)
     with cores(device) as each:
         model = GuidedModel(info, copy.deepcopy(base.model.denoiser).requires_grad_())
-        tuning = FineTuning(model, data, rng, device, each)
+        tuning = FineTuning(model, data, rng, device, each, budget)
         steps = descend(tuning, rng, budget, each)
         score = round(tuning.calibrate(), 4)
+    fitted, channels = sum(len(group.members) for group in tuning.groups), len(data.columns)
+    if tuning.calibrated < channels:
+        log.warning(
+            "the model is weak: of %d channels, the budget of %g s was enough to fit %d and to "
+            "calibrate %d; give a larger --budget, or 0 to fit them all however long it takes",
+            *(channels, budget.seconds, fitted, tuning.calibrated),
+        )
+    elif budget.cut_short:
+        log.warning(
+            "the budget of %g s left time for %d steps of fine-tuning, so the model is hardly "
+            "better than with --budget 0",
+            *(budget.seconds, budget.steps_taken),
+        )
     if score > _WEAK:
         log.warning("on held-out rows the model has %.2f of a straight line's error", score)
     return Imputer(replace(info, training_steps=steps, validation_vs_linear=score), model)
