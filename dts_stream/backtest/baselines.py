@@ -17,13 +17,22 @@ def season_steps(step_ms: int) -> int:
 
 
 def simple_fills(
-    grid: Grid, series: np.ndarray, start: np.ndarray, length: int, forecast: bool = False
+    grid: Grid,
+    series: np.ndarray,
+    start: np.ndarray,
+    length: int,
+    forecast: bool = False,
+    gap: int = 0,
 ) -> dict[str, np.ndarray]:
-    """Each method's (batch, length, channel) estimates. A forecast sees nothing from `start` on."""
-    around = grid.take(series, start - _MARGIN, length + 2 * _MARGIN)
+    """Each method's (batch, length, channel) estimates. A forecast sees nothing from `start` on.
+
+    The line reaches across a `gap` of so many steps.
+    """
+    margin = max(_MARGIN, gap + 1)
+    around = grid.take(series, start - margin, length + 2 * margin)
     if forecast:
-        around[:, _MARGIN:] = np.nan
-    own = slice(_MARGIN, _MARGIN + length)
+        around[:, margin:] = np.nan
+    own = slice(margin, margin + length)
     last = gap_ends(around)[0][:, own]
     seasonal, season = last, season_steps(grid.step_ms)
     for back in range(_SEASONS_BACK + length // season * forecast, 0, -1):

@@ -5,6 +5,7 @@ import numpy as np
 Shape = tuple[int, ...]
 OUTAGE_STEPS = np.arange(6, 25)
 BLACKOUT_STEPS = np.arange(3, 13)
+LONG_STEPS = np.geomspace(60, 700, 32).round().astype(int)
 
 
 def scatter(rng: np.random.Generator, shape: Shape, share: float) -> np.ndarray:
@@ -19,9 +20,11 @@ def outages(
     return np.column_stack([_runs(rng, shape[0], share, lengths) for _ in range(shape[1])])
 
 
-def blackouts(rng: np.random.Generator, shape: Shape, share: float) -> np.ndarray:
+def blackouts(
+    rng: np.random.Generator, shape: Shape, share: float, lengths: np.ndarray = BLACKOUT_STEPS
+) -> np.ndarray:
     """The whole device drops out."""
-    return _runs(rng, shape[0], share, BLACKOUT_STEPS)[:, None].repeat(shape[1], axis=1)
+    return _runs(rng, shape[0], share, lengths)[:, None].repeat(shape[1], axis=1)
 
 
 def mixed(rng: np.random.Generator, shape: Shape, share: float) -> np.ndarray:

@@ -22,8 +22,8 @@ _GAP_NAMES = ("1", "2-3", "4-6", "7-12", "13-24", "25+")
 
 @dataclass(frozen=True)
 class Scores:
-    """Each table has the count of `values`, each method's mean absolute error, the `ratio` of
-    the model's to linear's, and the share of values that the interval `covered`.
+    """Each table of errors has the count of `values`, each method's mean absolute error, the
+    `ratio` of the model's to linear's, and the share of values that the interval `covered`.
 
     Errors are in each channel's units in `by_channel`, and elsewhere in its standard deviations.
     In a forecast, linear is the last value.
@@ -35,6 +35,8 @@ class Scores:
     by_gap: pd.DataFrame
     by_channel_and_gap: pd.DataFrame
     by_horizon: pd.DataFrame
+    long_gaps: pd.DataFrame  # by pattern. They have no part in the verdict.
+    suspects: pd.DataFrame  # as in `Trial`
 
     @classmethod
     def of(cls, trial: Trial, channels: Sequence[Channel]) -> "Scores":
@@ -51,6 +53,8 @@ class Scores:
             _summary(fills, "gap"),
             _summary(fills, "channel", "gap"),
             _summary(_errors(trial.forecasts, channels, scale), "ahead"),
+            _summary(_errors(trial.long_fills, channels, scale), "pattern"),
+            trial.suspects,
         )
 
     @property
@@ -90,6 +94,19 @@ class Scores:
                 f"Forecasting up to {self.by_horizon.index.max()} steps, its error is "
                 f"{ahead:.2f} times that of repeating the last value."
             )
+        if len(long := self.long_gaps):
+            ours, line, cover = np.average(long[["model", "linear", "covered"]], 0, long["values"])
+            found.append(
+                f"On long gaps, with max_gap raised, its error is {_ratio(ours, line):.2f} times "
+                f"that of linear interpolation, and its intervals held {cover:.0%}."
+            )
+        values, suspect = self.suspects.sum()
+        where = quoted(list(self.suspects.index[self.suspects["suspect"] > 0]))
+        found.append(
+            f"{suspect:,} of {values:,} measurements are suspect, in {where}, and were not tested."
+            if suspect
+            else "No measurement is suspect."
+        )
         return found
 
     def as_json(self) -> dict[str, Any]:
@@ -108,6 +125,7 @@ class Scores:
         tables = {
             "By kind of gap (mean absolute error, in standard deviations)": self.by_pattern,
             "By channel (mean absolute error, in the channel's units)": self.by_channel,
+            "Long gaps, with max_gap raised (in standard deviations)": self.long_gaps,
         }
         blocks = [
             f"{title}\n"
@@ -115,6 +133,7 @@ class Scores:
             .rename_axis(None)
             .to_string(formatters=formats)
             for title, table in tables.items()
+            if len(table)
         ]
         return "\n\n".join([*blocks, "\n".join([f"{self.headline}.", *self.findings])])
 

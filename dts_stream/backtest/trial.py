@@ -1,19 +1,27 @@
 """The backtest: hide measured values in the later part of a table, and estimate them again."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import msgspec
 import numpy as np
 import pandas as pd
 
 from dts_stream.backtest import patterns
 from dts_stream.backtest.baselines import simple_fills
-from dts_stream.config.windows import WindowConfig
+from dts_stream.config.windows import MAX_STEPS, WindowConfig
 from dts_stream.errors import DtsError
 from dts_stream.formats.files.grid import Grid, ranges
-from dts_stream.formats.files.results import Extents, Progress, Rows, fill_rows, forecast_rows
+from dts_stream.formats.files.results import (
+    Extents,
+    Progress,
+    Rows,
+    fill_rows,
+    find_suspects,
+    forecast_rows,
+)
 from dts_stream.windows.gaps import next_measured, previous_measured
 
 if TYPE_CHECKING:
@@ -23,20 +31,25 @@ TRAIN_SHARE = 0.7
 MIN_ROWS = 200
 _HIDDEN_SHARE = 0.15
 _BLOCK_STEPS = 512
+_FEWEST_LONG = 6  # a long gap is tested if the later rows of a series are so many times as long
 # Enough for steady figures, so a huge file takes no longer to test than this.
 _MOST_STEPS, _MOST_BLOCKS, _MOST_ORIGINS = 16_384, 512, 256
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Both tables have a row for each value tested: its `channel` and `truth`, each method's
+    """Three tables have a row for each value tested: its `channel` and `truth`, each method's
     estimate, and the model's interval from `lo` to `hi`.
     """
 
     fills: pd.DataFrame  # also the `pattern`, and the length of the `gap`
+    long_fills: pd.DataFrame  # likewise, with `max_gap` raised; empty if the series are too short
     forecasts: pd.DataFrame  # also how many steps `ahead`
     example: Rows  # the longest block, with outages cut in and filled, and with its parts
     example_truth: np.ndarray
+    suspects: (
+        pd.DataFrame
+    )  # by channel, of the whole table: its `values`, and how many are `suspect`
 
 
 def later_rows(grid: Grid) -> np.ndarray:
@@ -52,19 +65,25 @@ def run_trial(
     model: "Imputer", grid: Grid, config: WindowConfig, seed: int, progress: Progress
 ) -> Trial:
     rng, later = np.random.default_rng(seed), later_rows(grid)
+    # A suspect is no truth to test against, and would spoil the simple methods' estimates.
+    suspect = find_suspects(model.info, grid, config)
+    suspects = pd.DataFrame(
+        {"values": (~np.isnan(grid.values)).sum(axis=0), "suspect": suspect.sum(axis=0)},
+        pd.Index(model.info.channels, name="channel"),
+    )
+    if suspect.any():
+        grid = replace(grid, values=np.where(suspect, np.nan, grid.values))
     blocks = _blocks(grid.rows(later), rng)
-    cuts = {
+    cuts: dict[str, Callable] = {
         "scatter": patterns.scatter,
         "outages": patterns.outages,
         "blackouts": patterns.blackouts,
     }
-    if len(own := _gap_lengths(grid, config.max_gap)):
+    if len(own := _gap_lengths(grid, _limits(model, config))):
         cuts["own gaps"] = partial(patterns.outages, lengths=own)
     fills = []
     for done, (name, cut) in enumerate(cuts.items(), 1):
-        hidden = np.zeros(grid.values.shape, bool)
-        hidden[later] = cut(rng, hidden[later].shape, _HIDDEN_SHARE)
-        gappy = replace(grid, values=np.where(hidden, np.nan, grid.values))
+        gappy = _hide(grid, later, cut, rng)
         fills.append(_fills(model, grid, gappy, blocks, config).assign(pattern=name))
         if name == "outages":
             longest = Extents(*(part[[(blocks.stop - blocks.first).argmax()]] for part in blocks))
@@ -74,7 +93,25 @@ def run_trial(
     if tested.empty:
         raise DtsError("the later rows have too few measurements in a row to test on")
     truth = grid.take(example.series, example.step, 1)[:, 0]
-    return Trial(tested, _forecasts(model, grid, blocks, config, rng), example, truth)
+    forecasts, long = _forecasts(model, grid, blocks, config, rng), [tested[:0]]
+    first, last = grid.rows(later).runs()
+    lengths = patterns.LONG_STEPS[(last - first).max() >= patterns.LONG_STEPS * _FEWEST_LONG]
+    raised = msgspec.structs.replace(config, max_gap=2 * int(lengths.max(initial=0)))
+    for name in ("outages", "blackouts") if len(lengths) else ():
+        gappy = _hide(grid, later, partial(cuts[name], lengths=lengths), rng)
+        long.append(_fills(model, grid, gappy, blocks, raised).assign(pattern=f"long {name}"))
+    return Trial(tested, pd.concat(long, ignore_index=True), forecasts, example, truth, suspects)
+
+
+def _hide(grid: Grid, later: np.ndarray, cut: Callable, rng: np.random.Generator) -> Grid:
+    hidden = np.zeros(grid.values.shape, bool)
+    hidden[later] = cut(rng, hidden[later].shape, _HIDDEN_SHARE)
+    return replace(grid, values=np.where(hidden, np.nan, grid.values))
+
+
+def _limits(model: "Imputer", config: WindowConfig) -> np.ndarray:
+    """The longest gap to test in each channel."""
+    return np.minimum(config.max_gaps(model.info.channels, model.info.step_ms), MAX_STEPS)
 
 
 def _blocks(later: Grid, rng: np.random.Generator) -> Extents:
@@ -89,10 +126,10 @@ def _blocks(later: Grid, rng: np.random.Generator) -> Extents:
     return Extents(later.series[first][run][chosen], start[chosen], stop[chosen])
 
 
-def _gap_lengths(grid: Grid, max_gap: int) -> np.ndarray:
+def _gap_lengths(grid: Grid, limits: np.ndarray) -> np.ndarray:
     """The lengths of the table's own gaps that would be filled, if it has some."""
     lengths = []
-    for column in grid.values.T:
+    for column, max_gap in zip(grid.values.T, limits, strict=True):
         rows = ~np.isnan(column)
         gaps = (np.diff(grid.step[rows]) - 1)[np.diff(grid.series[rows]) == 0]
         lengths.append(gaps[(gaps > 0) & (gaps <= max_gap)])
@@ -105,7 +142,7 @@ def _fills(
     filled = _joined(fill_rows(model, gappy, blocks, config))
     series, start, length = blocks.series, blocks.first, (blocks.stop - blocks.first).max()
     inside = np.arange(length) < (blocks.stop - start)[:, None]
-    margin = config.max_gap
+    margin = int(_limits(model, config).max())
     observed = ~np.isnan(gappy.take(series, start - margin, length + 2 * margin))
     before, after = (
         end(observed)[:, margin : margin + length] for end in (previous_measured, next_measured)
@@ -113,7 +150,7 @@ def _fills(
     # A gap with no far end has no straight line across it, so testing there would flatter us.
     truth = np.where(after < observed.shape[1], grid.take(series, start, length), np.nan)
     columns = {"truth": truth, "gap": after - before - 1}
-    columns |= simple_fills(gappy, series, start, length)
+    columns |= simple_fills(gappy, series, start, length, gap=margin)
     return _tested(filled, {name: cells[inside] for name, cells in columns.items()})
 
 

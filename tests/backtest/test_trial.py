@@ -75,3 +75,15 @@ def test_a_loss_is_said_as_plainly_as_a_win(imputer):
 def test_a_short_file_is_refused():
     with pytest.raises(DtsError, match="200 rows"):
         later_rows(grid_of(plant.simulate(50)))
+
+
+def test_long_gaps_are_scored_apart_and_suspects_are_counted_but_not_tested(imputer):
+    values = plant.simulate(6000, 3)
+    values[[100, 5000, 5500], 1] = 1e6
+    trial = run_trial(imputer, grid_of(values), WindowConfig(), 0, lambda share: None)
+    scores = Scores.of(trial, imputer.info.columns)
+    assert list(scores.long_gaps.index) == ["long outages", "long blackouts"]
+    assert trial.long_fills["gap"].min() >= 60 > trial.fills["gap"].max()
+    assert (scores.long_gaps["ratio"] < 0.7).all() and scores.by_channel["model"].max() < 2
+    assert scores.as_json()["suspects"][1] == {"channel": "pressure", "values": 6000, "suspect": 3}
+    assert "long blackouts" in scores.as_text() and "3 of 24,000 measurements" in scores.as_text()
