@@ -20,6 +20,8 @@ _FEWEST_DAYS, _FEWEST_WEEKS = 1.5, 3
 _TIE_RIDGE, _DAILY_RIDGE, _WEEKLY_RIDGE, _RECENT_RIDGE = 3.0, 2.0, 140.0, 4.0
 _SURGE, _SURGE_RIDGE = 3, 10.0  # on a helper that varies so many times more in the gap than before
 _UNEXPLAINED = 0.01  # a tie is never taken for exact
+_CHECKED_PARTS = 0.1, 0.3  # of the gap's length: the lags at which the regression is checked
+_EVEN_CHECKS = 6  # with so many independent checks, they and the regression count alike
 _TIME_SCALES = np.r_[0.1, 3.0 * LAGS]  # steps, of the exponentials that a variogram is a sum of
 _LAG_ERROR = 0.05  # the least relative variance of a measured variogram
 _DRIFT = 0.15  # of the variogram at the gap's length: a random walk, since levels do not stay
@@ -109,12 +111,15 @@ def _solve(
         ridge = np.diag(gram.diagonal()[daily] * _RECENT_RIDGE / recent_days)
         mix[daily] -= np.linalg.solve(gram[daily][:, daily] + ridge, gram[daily] @ mix)
 
+    column, whole = table[:, channel], (gaps[:, channel] <= BRIDGED) & rows
+    mix *= _shrinkage(column, column - table @ mix, whole, stretch.length)
+    mix[channel] = 1
     residual = table @ mix
     curve = _curve(variogram, pairs, measured, max(len(table), stretch.length + 1))
     curve += _DRIFT * curve[stretch.length] * np.arange(len(curve)) / stretch.length
     level, reach = _between(residual, anchors, gap, curve)
     season = -table[gap, len(used) :] @ mix[len(used) :]
-    return np.stack([table[gap, channel] - residual[gap] + level, reach, season])
+    return np.stack([column[gap] - residual[gap] + level, reach, season])
 
 
 def _walk(column: np.ndarray, anchors: np.ndarray, gap: slice) -> np.ndarray:
@@ -166,6 +171,22 @@ def _regress(
     mix = np.zeros(len(gram))
     mix[chosen], mix[channel] = -slopes, 1
     return mix, float(np.trace(inverse @ inputs))
+
+
+def _shrinkage(column: np.ndarray, fit: np.ndarray, known: np.ndarray, length: int) -> float:
+    """The share of the regression to keep: what best foretells a line's errors around the gap.
+
+    It goes by absolute error, so a channel that mostly rests is spared the others' movement.
+    """
+    shares, loss, evidence = np.linspace(1, 0, 11), np.zeros(11), 0.0
+    for lag in (max(int(length * part), 1) for part in _CHECKED_PARTS):
+        middle = np.arange(lag, len(column) - lag)
+        middle = middle[known[middle - lag] & known[middle] & known[middle + lag]]
+        bend, fitted = (2 * v[middle] - v[middle - lag] - v[middle + lag] for v in (column, fit))
+        errors = np.abs(bend - shares[:, None] * fitted).sum(axis=1)
+        loss += errors / (errors.max() + 1e-300) * len(middle) / lag
+        evidence += len(middle) / lag
+    return 1 - (1 - shares[loss.argmin()]) * evidence / (evidence + _EVEN_CHECKS)
 
 
 def _curve(
