@@ -18,15 +18,19 @@ _HELPS_IN_GAP, _HELPS_AROUND = 0.8, 0.6  # the shares of steps at which a helper
 _FEWEST_DAYS, _FEWEST_WEEKS = 1.5, 3
 # Ridges, in imagined independent changes, or days, that show no effect.
 _TIE_RIDGE, _DAILY_RIDGE, _WEEKLY_RIDGE, _RECENT_RIDGE = 3.0, 2.0, 140.0, 4.0
+_FEW_DAYS = 15  # over fewer, a daily profile is much the weather of those days
 _SURGE, _SURGE_RIDGE = 3, 10.0  # on a helper that varies so many times more in the gap than before
 _UNEXPLAINED = 0.01  # a tie is never taken for exact
 _CHECKED_PARTS = 0.1, 0.3  # of the gap's length: the lags at which the regression is checked
 _EVEN_CHECKS = 6  # with so many independent checks, they and the regression count alike
 _TIME_SCALES = np.r_[0.1, 3.0 * LAGS]  # steps, of the exponentials that a variogram is a sum of
 _LAG_ERROR = 0.05  # the least relative variance of a measured variogram
-_DRIFT = 0.15  # of the variogram at the gap's length: a random walk, since levels do not stay
+_DRIFT = 0.25  # of the variogram at the gap's length: a random walk, since levels do not stay
 _ANCHORS = 64  # on each side, ever further apart
-_DEVIATIONS = 1.25  # hold 90%: most errors are small, and the ends' mismatch adds to the variance
+_DEVIATIONS = 1.08  # hold 90%: most errors are small, and the variance has been added to
+_USUAL_TAILS, _TAIL_RANGE = 0.7, (0.4, 0.85)  # a residual's mean change over its root mean square
+_TAIL_POWER, _FEWEST_CHANGES = 0.7, 8  # how far that ratio is believed, and from how many
+_RESTING_ENDS = 8  # equal readings on each side of a gap, with which a channel is at rest
 _ROWS_AT_ONCE = 8192
 _DAILY = np.tile(WAVES % 7 == 0, 2)
 
@@ -116,10 +120,14 @@ def _solve(
     mix[channel] = 1
     residual = table @ mix
     curve = _curve(variogram, pairs, measured, max(len(table), stretch.length + 1))
+    widening = _widening(residual, whole, curve, max(stretch.length // 4, 1))
     curve += _DRIFT * curve[stretch.length] * np.arange(len(curve)) / stretch.length
     level, reach = _between(residual, anchors, gap, curve)
     season = -table[gap, len(used) :] @ mix[len(used) :]
-    return np.stack([column[gap] - residual[gap] + level, reach, season])
+    departure, far = level - residual[gap], np.searchsorted(anchors, gap.start)
+    if not np.ptp(column[anchors[max(far - _RESTING_ENDS, 0) : far + _RESTING_ENDS]]):
+        departure *= 2 * np.abs(departure) > reach  # it most likely stays at rest, unless pushed
+    return np.stack([column[gap] + departure, reach * widening, season])
 
 
 def _walk(column: np.ndarray, anchors: np.ndarray, gap: slice) -> np.ndarray:
@@ -161,7 +169,8 @@ def _regress(
     ties = size[: -len(_DAILY)]
     ties = _TIE_RIDGE * ties + _SURGE_RIDGE * (surge - _SURGE * ties).clip(0)
     waves = np.where(_DAILY, _DAILY_RIDGE * np.tile(np.sqrt(WAVES / 7), 2), _WEEKLY_RIDGE)
-    ridge = np.r_[ties / evidence, size[-len(_DAILY) :] * waves / days] + 1e-5 * size
+    waves = size[-len(_DAILY) :] * waves / days * (1 + _FEW_DAYS / days)
+    ridge = np.r_[ties / evidence, waves] + 1e-5 * size
     chosen = chosen & (size > 1e-12)
     inputs, target, left = gram[chosen][:, chosen], gram[chosen, channel], 1.0
     for _ in range(3):  # the less is left unexplained, the less shrinkage is needed
@@ -187,6 +196,19 @@ def _shrinkage(column: np.ndarray, fit: np.ndarray, known: np.ndarray, length: i
         loss += errors / (errors.max() + 1e-300) * len(middle) / lag
         evidence += len(middle) / lag
     return 1 - (1 - shares[loss.argmin()]) * evidence / (evidence + _EVEN_CHECKS)
+
+
+def _widening(residual: np.ndarray, known: np.ndarray, curve: np.ndarray, lag: int) -> float:
+    """On the interval, from the residual's changes around the gap.
+
+    It is wider if they exceed the `curve`, and narrower if a few large ones make their variance.
+    """
+    changes = np.abs(residual[lag:] - residual[:-lag])[known[lag:] & known[:-lag]]
+    if len(changes) <= _FEWEST_CHANGES or not changes.any():
+        return 1.0
+    square = np.mean(np.square(changes))
+    tails = np.clip(changes.mean() / np.sqrt(square), *_TAIL_RANGE) / _USUAL_TAILS
+    return float(tails**_TAIL_POWER * np.sqrt(max(square / 2 / curve[lag], 1)))
 
 
 def _curve(
