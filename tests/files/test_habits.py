@@ -83,3 +83,9 @@ def test_a_dropout_every_few_hours_is_filled(read):
 def test_habits_can_be_filled_on_request(read):
     frame = table(1440)
     assert read(csv(frame[hours(frame).between(6, 18)]), habitual="fill").habits == []
+
+
+def test_long_outages_that_are_roughly_a_week_apart_are_no_habit(read):
+    frame = table(4 * 1008)
+    outages = [range(200, 800), range(1250, 1850), range(2200, 2790), range(3260, 3850)]
+    assert not read(csv(frame.drop([step for outage in outages for step in outage]))).habits

@@ -18,6 +18,8 @@ _SLOT_MS = 600_000  # how finely the usual hours of an absence are kept
 _SHORTEST_MS = HOUR_MS  # a briefer absence, such as a nightly restart, is a gap like any other
 _FEWEST_PACES = 3  # between the readings around an absence: single ones are lost too often
 _DRIFT = 0.15  # of its length: how far an absence's ends may move in a day, as dusk does
+_MOST_DRIFT_MS = {DAY_MS: 2 * HOUR_MS, 7 * DAY_MS: 4 * HOUR_MS}  # or long outages would look alike
+_MANY = 8  # absences that have their like are a habit, even if no three are in a row
 _USUAL = 0.4  # of the days: a tariff changes at weekends, and an outage takes some days whole
 
 
@@ -79,12 +81,15 @@ class _Gaps:
         period, length = period_ms / self._step_ms, self._stop - self._first
         if len(length) < 2:
             return
-        alike, exact = self._recur(period, _DRIFT * length), self._recur(period, 0.5)
+        slack = np.minimum(_DRIFT * length, max(_MOST_DRIFT_MS[period_ms] / self._step_ms, 1))
+        near, exact = self._recur(period, slack), self._recur(period, 0.5).any(axis=0)
+        alike, thrice = near.any(axis=0), near.all(axis=0)
         for series in np.unique(self._series[alike]):
             own = slice(*np.searchsorted(self._series, [series, series + 1]))
             # Lost readings may recur by chance, but not most of them, and hardly to the step.
             shares = length[own] * (length[own] < period)
-            sure = alike[own].sum() > 2 or (exact[own] & (length[own] > 3)).any()
+            sure = (thrice[own] | (exact[own] & (length[own] > 3))).any()
+            sure |= alike[own].sum() >= _MANY
             if not sure or 2 * shares[alike[own]].sum() <= shares.sum():
                 continue
             rows = slice(*np.searchsorted(self._readings[0], [series, series + 1]))
@@ -102,16 +107,16 @@ class _Gaps:
                 yield Habit(int(series), channel, first, stop, usual)
 
     def _recur(self, period: float, slack: np.ndarray | float) -> np.ndarray:
-        """Which gaps have their like a period earlier or later."""
+        """(2, gap): which gaps have their like a period earlier, and which a period later."""
         series, first, stop = self._series, self._first, self._stop
         width = stop.max() - first.min() + 2 * period
         order = series * width + (first - first.min())  # by series, then by step
-        found = np.zeros(len(first), bool)
+        found = []
         for shift in (-period, period):
             other = np.searchsorted(order, order + (stop - first) / 2 + shift, "right") - 1
             moved = np.maximum(*(abs(end[other] - end - shift) for end in (first, stop)))
-            found |= (series[other] == series) & (moved <= slack) & (stop - first < period)
-        return found
+            found.append((series[other] == series) & (moved <= slack) & (stop - first < period))
+        return np.array(found)
 
     def _slots(self, first: int, stop: int, slots: int) -> np.ndarray:
         begin, end = (step * self._step_ms // _SLOT_MS for step in (first, stop))
