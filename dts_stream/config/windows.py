@@ -50,6 +50,11 @@ class WindowConfig(Section, frozen=True):
         replaced.__post_init__()  # older versions of msgspec skip it
         return replaced
 
+    def check_channels(self, channels: Sequence[str]) -> None:
+        if unknown := [name for name in self.gap_table if name not in (OTHERS, *channels)]:
+            named, present = (", ".join(map(repr, names)) for names in (unknown, channels))
+            raise DtsError(f"max_gap names {named}, but the channels are {present}")
+
     def max_gaps(self, channels: Sequence[str], step_ms: int) -> tuple[int, ...]:
         """Each channel's `max_gap`, in whole steps."""
         steps = {name: _steps(length, step_ms) for name, length in self.gap_table.items()}

@@ -37,15 +37,20 @@ class Encoder(NamedTuple):
         """One message for each window."""
         estimate, columns = filled.estimate, _columns(filled.estimate, filled.flags)
         ahead = _columns(forecast.estimate) if forecast else {}
+        suspects: dict[int, dict[int, list[int]]] = {}
+        for row, step, channel in np.argwhere(filled.suspect).tolist():
+            suspects.setdefault(row, {}).setdefault(channel, []).append(step)
         for row, heading in enumerate(ready.headings):
             start = self._time(ready.spans.start[row], heading)
             reason = filled.fallback[row] or (forecast and forecast.fallback[row])
-            message = _identity(heading, start, bool(reason)) | {
+            message: dict[str, Any] = _identity(heading, start, bool(reason)) | {
                 "start": start,
                 "step_ms": self.step_ms,
                 "model": self.model,
                 "channels": self._by_channel(columns, row),
             }
+            for channel, steps in suspects.get(row, {}).items():
+                message["channels"][self.channels[channel]]["suspect"] = steps
             # A window that needed no filling still had its forecast guided.
             guided = estimate
             if forecast:
@@ -65,7 +70,7 @@ class Encoder(NamedTuple):
 
     def rows(self, ready: Ready, filled: Filled) -> Iterator[Message]:
         """One flat message for each step, with the columns of the output table."""
-        columns = _columns(filled.estimate, filled.flags)
+        columns = _columns(filled.estimate, filled.flags) | {"suspect": filled.suspect.mT}
         suffixes = [{"values": "", "flags": "__flag"}.get(name, f"__{name}") for name in columns]
         names = [channel + suffix for channel in self.channels for suffix in suffixes]
         for row, heading in enumerate(ready.headings):

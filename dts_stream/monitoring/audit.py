@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dts_stream.filling import Flag, fill_spans
+from dts_stream.filling import Flag, MaxGap, fill_spans
 from dts_stream.model.kinds import nearest_turn
 from dts_stream.monitoring import metrics
 from dts_stream.windows.batch import Layout, Spans
@@ -35,7 +35,7 @@ _waiting: defaultdict[tuple[str, Layout], _Waiting] = defaultdict(_Waiting)
 _lock = threading.Lock()
 
 
-def audit(model: "Imputer", spans: Spans, max_gap: int, share: float) -> None:
+def audit(model: "Imputer", spans: Spans, max_gap: MaxGap, share: float) -> None:
     """Score a share of the windows, on copies. A window's own content decides if it is one.
 
     A small fleet would take weeks to give a verdict that way, so a batch that has not filled
@@ -61,7 +61,7 @@ def audit(model: "Imputer", spans: Spans, max_gap: int, share: float) -> None:
         _score(model, Spans(spans.layout, np.array(firsts), np.stack(copies)), seeds, max_gap)
 
 
-def _score(model: "Imputer", spans: Spans, seeds: tuple[int, ...], max_gap: int) -> None:
+def _score(model: "Imputer", spans: Spans, seeds: tuple[int, ...], max_gap: MaxGap) -> None:
     own, truth = spans.layout.own, spans.values[:, spans.layout.own]
     hidden = np.stack([_gap(seed, *truth.shape[1:]) for seed in seeds]) & ~np.isnan(truth)
     values = spans.values.copy()

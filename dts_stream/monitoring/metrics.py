@@ -68,6 +68,7 @@ class _Metrics:
         self.rejected = counter("rejected_values", "Input values turned into gaps.", "reason")
         self.windows = counter("windows", "Windows filled, revisions included.")
         self.values = counter("values", "Values in those windows.", "flag")
+        self.suspects = counter("suspect_values", "Measurements in them that no estimate trusts.")
         self.latency = histogram("window_latency_seconds", "From due to sent.", _SECONDS)
         self.inference = histogram("inference_seconds", "Model time for a batch.", _SECONDS)
         self.stage = histogram("stage_seconds", "A stage's time for a batch.", _SECONDS, "stage")
@@ -170,6 +171,7 @@ def inferred(filled: Filled, forecast: Forecast | None, seconds: float) -> None:
     _run.stage.labels("model").observe(seconds)
     for flag, name in enumerate(FLAG_NAMES):
         _run.values.labels(name).inc(int(np.count_nonzero(filled.flags == flag)))
+    _run.suspects.inc(int(np.count_nonzero(filled.suspect)))
     for estimate in (filled.estimate, *([forecast.estimate] if forecast else [])):
         guided = (estimate.strength > 0) | (estimate.residual > 0)
         _observe(_run.strength, estimate.strength[guided])

@@ -42,6 +42,7 @@ def check(config: Config, info: "ModelInfo") -> None:
     if info.step_ms > LONGEST_STEP_MS:
         raise DtsError(f"the model's step is {info.step_ms} ms; a stream's must be under 49 days")
     Decoder(config, info.channels)
+    config.windows.check_channels(info.channels)
     topics = config.input.topic, config.output.topic, config.output.dead_letter_topic
     if len(set(topics)) < len(topics):
         raise DtsError(f"the input, output and dead-letter topics must differ: {', '.join(topics)}")
@@ -50,7 +51,7 @@ def check(config: Config, info: "ModelInfo") -> None:
 
 
 def new_windower(config: Config, info: "ModelInfo", store: Store) -> Windower:
-    return Windower(config, Schema(info.step_ms, tuple(info.channels)), info.context, store)
+    return Windower(config, Schema(info.step_ms, info.channels), info.context, store, info.columns)
 
 
 def decode(decoder: Decoder, batch: Batch) -> Slice:
@@ -107,14 +108,14 @@ def gather(parts: Iterable[Ready]) -> Iterator[Ready]:
 def process(model: "Imputer", ready: Ready, config: Config) -> Processed:
     """Fill and forecast a batch of windows, and encode them. The caller records the latency."""
     windows, as_rows = config.windows, config.output.format == "rows"
-    began = time.perf_counter()
+    max_gaps, began = windows.max_gaps(model.info.channels, model.info.step_ms), time.perf_counter()
     horizon = 0 if as_rows else windows.horizon
-    filled = fill_spans(model, ready.spans, windows.max_gap, config.output.parts, horizon)
+    filled = fill_spans(model, ready.spans, max_gaps, config.output.parts, horizon)
     forecast = None
     if horizon:
-        forecast = forecast_spans(model, ready.spans, horizon, windows.max_gap, filled)
+        forecast = forecast_spans(model, ready.spans, horizon, max_gaps, filled)
     metrics.inferred(filled, forecast, time.perf_counter() - began)
-    audit(model, ready.spans, windows.max_gap, config.metrics.audit_share)
+    audit(model, ready.spans, max_gaps, config.metrics.audit_share)
     encoder = Encoder(model.info.id, model.info.channels, model.info.step_ms, config.output.key)
     with metrics.stage("encode"):
         messages = (

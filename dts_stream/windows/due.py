@@ -1,13 +1,17 @@
 """Cut a series' pending windows out of its rows."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from dts_stream.windows import lasting
+from dts_stream.windows.batch import Layout
 from dts_stream.windows.fleet import Fleet
-from dts_stream.windows.rules import NEVER, PAGE, revision
+from dts_stream.windows.gaps import AFTER, LONG, lead_in
+from dts_stream.windows.rules import NEVER, PAGE, Rules, revision
+from dts_stream.windows.spans import StreamSpans, Stretch
 from dts_stream.windows.track import Track, span_pages
 
 
@@ -16,6 +20,8 @@ class Due(NamedTuple):
     revision: int
     step: np.ndarray  # the steps of its span that have a measurement
     values: np.ndarray
+    before: dict[str, float]  # each held channel's value as the span begins
+    wide: Stretch | None
 
 
 def newest_window(track: Track, fleet: Fleet) -> int:
@@ -35,19 +41,59 @@ def cut(track: Track, fleet: Fleet, through: float) -> Iterator[Due]:
     if not (windows := sorted(window for window in pending if window <= through)):
         return
     pending.difference_update(windows)
-    if (
-        len(track.index)
-        and windows[0] * size - layout.context < (track.index[-1]["page"] + 1) * PAGE
-    ):
+    oldest = windows[0] * size - layout.context - PAGE * bool(rules.lasting)
+    if len(track.index) and oldest < (track.index[-1]["page"] + 1) * PAGE:
         fleet.thaw(track, span_pages(windows, rules))
     step, count, values = track.rows.step, track.rows.count, track.rows.values
     steps = step.data
     for window in windows:
         start = window * size
         own = slice(bisect_left(steps, start), bisect_left(steps, start + size))
-        if bisect_left(steps, start - rules.max_gap) == own.stop or track.is_sealed(window, rules):
+        in_reach = bisect_left(steps, start - min(rules.max_gap, LONG)) < own.stop
+        if not (in_reach or _lasts_into(track, rules, start)) or track.is_sealed(window, rules):
             continue
         first = start - layout.context
         span = slice(bisect_left(steps, first), bisect_left(steps, first + layout.span))
         around = span.stop - span.start - (own.stop - own.start)
-        yield Due(window, revision(sum(count[own].data), around), step[span], values[span])
+        before = {name: lasting.previous(track, name, first)[1] for name in rules.held}
+        wide = _around_gaps(track, fleet, start) if rules.lasting else None
+        around += bool(wide and wide[0][-1] >= first + layout.span)  # a gap's far end has come
+        number = revision(sum(count[own].data), around)
+        yield Due(window, number, step[span], values[span], before, wide)
+
+
+def as_spans(items: Sequence[Due], layout: Layout, channels: tuple[str, ...]) -> StreamSpans:
+    start = np.array([item.window for item in items]) * layout.window
+    values, before = np.full((len(items), layout.span, len(channels)), np.nan), None
+    for span, first, item in zip(values, start.tolist(), items, strict=True):
+        whole = len(item.step) == layout.span
+        span[slice(None) if whole else item.step - (first - layout.context)] = item.values
+    if items[0].before:
+        before = np.array([[item.before.get(name, np.nan) for name in channels] for item in items])
+    return StreamSpans(layout, start, values, before, wide=[item.wide for item in items])
+
+
+def _lasts_into(track: Track, rules: Rules, start: int) -> bool:
+    limits = rules.lasting.items()
+    return any(start - lasting.previous(track, name, start)[0] <= limit for name, limit in limits)
+
+
+def _around_gaps(track: Track, fleet: Fleet, start: int) -> Stretch | None:
+    """The rows on both sides of the window's long gaps. None if it has no such gap."""
+    rules, firsts, stops = fleet.rules, [], []
+    stop = start + rules.layout.window
+    for name in rules.lasting.keys() - rules.held:
+        limit, left = rules.lasting[name], lasting.previous(track, name, start)[0]
+        steps = lasting.measured(track, name, start, stop + rules.layout.lookahead)[0]
+        ends = np.r_[left, steps, -NEVER]
+        long = (np.diff(ends) > lasting.SEEN_GAP + 1) & (ends[:-1] < stop - 1) & (ends[1:] > start)
+        if len(begins := ends[:-1][long & (ends[:-1] >= start - limit)]):
+            firsts.append(int(begins[0]) - lead_in(limit))
+            stops.append(int(begins[-1]) + limit + AFTER + 1)
+    if not firsts:
+        return None
+    first = min(*firsts, start - rules.layout.context)
+    stop, page = max(*stops, stop + rules.layout.lookahead), track.index["page"]
+    fleet.thaw(track, page[(page >= first // PAGE) & (page * PAGE < stop)])
+    rows = track.rows.between(first, stop)
+    return (rows.step, rows.values) if len(rows) else None

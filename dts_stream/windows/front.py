@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dts_stream.windows.gaps import LONG
 from dts_stream.windows.rules import GRACE_STEPS, NEVER, Rules
 from dts_stream.windows.track import Head, Track
 
@@ -49,8 +50,8 @@ class Silence(NamedTuple):
 def silence(head: Head, rules: Rules, silence_ms: float) -> Silence:
     layout, silent_ms = rules.layout, silence_ms - head.moved_ms
     steps = int(silent_ms // rules.step_ms) - GRACE_STEPS + 1
-    last = (head.front + rules.max_gap) // layout.window
-    if steps >= rules.max_gap + layout.window + layout.lookahead or silent_ms >= rules.expire_ms:
+    if steps >= rules.silence + layout.window + layout.lookahead or silent_ms >= rules.expire_ms:
+        last = (head.front + min(rules.silence, max(steps, LONG))) // layout.window
         return Silence(last, True, True, head.moved_ms + rules.expire_ms)
     through = rules.closed(head.front + max(steps, 0))
     wait_ms = (rules.closes_at(through + 1) - head.front + GRACE_STEPS - 1) * rules.step_ms

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dts_stream.windows.batch import Spans
+from dts_stream.windows.spans import StreamSpans
 
 
 class Schema(NamedTuple):
@@ -59,21 +59,18 @@ class Heading(NamedTuple):
 class Ready:
     """Windows to fill and send."""
 
-    spans: Spans
+    spans: StreamSpans
     headings: list[Heading]
 
     def __len__(self) -> int:
         return len(self.headings)
 
     def take(self, rows: np.ndarray) -> "Ready":
-        spans = replace(self.spans, start=self.spans.start[rows], values=self.spans.values[rows])
-        return Ready(spans, [self.headings[row] for row in rows.tolist()])
+        return Ready(self.spans.only(rows), [self.headings[row] for row in rows.tolist()])
 
     @classmethod
     def concat(cls, parts: Sequence["Ready"]) -> "Ready":
         if len(parts) == 1:
             return parts[0]
-        start = np.concatenate([part.spans.start for part in parts])
-        values = np.concatenate([part.spans.values for part in parts])
-        spans = replace(parts[0].spans, start=start, values=values)
+        spans = StreamSpans.concat([part.spans for part in parts])
         return cls(spans, [heading for part in parts for heading in part.headings])

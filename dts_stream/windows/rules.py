@@ -3,11 +3,16 @@
 Windows are numbered from the epoch: window `n` starts at step `n * window`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dts_stream.config import Config
+from dts_stream.config.channels import ChannelConfig
+from dts_stream.config.windows import MAX_LATENESS
 from dts_stream.windows.batch import Layout
+from dts_stream.windows.gaps import LONG
 from dts_stream.windows.grid import DAY_MS, HOUR_MS
+from dts_stream.windows.readings import Schema
 
 NEVER = -(2**50)  # a step or window before any other
 PAGE = 128  # steps that leave memory together: a write for every four default windows
@@ -30,19 +35,37 @@ class Rules:
 
     layout: Layout
     step_ms: int
-    max_gap: int
+    max_gap: int  # the longest of any channel
     lateness: int
     expire_ms: float
+    lasting: dict[str, int]  # channels with gaps that matter beyond a span, and how long those are
+    held: frozenset[str]
 
     @classmethod
-    def of(cls, config: Config, step_ms: int, model_context: int) -> "Rules":
-        windows, expire_s = config.windows, config.limits.expire_s
-        layout, lateness = Layout.of(windows, model_context), windows.lateness
+    def of(
+        cls, config: Config, schema: Schema, model_context: int, kinds: Sequence[ChannelConfig]
+    ) -> "Rules":
+        windows, expire_s, step_ms = config.windows, config.limits.expire_s, schema.step_ms
+        gaps = [min(gap, MAX_LATENESS) for gap in windows.max_gaps(schema.channels, step_ms)]
+        layout, lateness = Layout.of(windows, model_context, gaps), windows.lateness
+        layout = layout.near(model_context)
         if lateness is None:
             lateness = max(min(LATE_STEPS, -(-LATE_MS // step_ms)), LEAST_LATE_STEPS)
-        expire_ms = max((layout.span + LEAST_LATE_STEPS) * step_ms, LEAST_EXPIRY_MS)
+        expire_ms = max((layout.span + max(*gaps, LEAST_LATE_STEPS)) * step_ms, LEAST_EXPIRY_MS)
         given_ms = expire_ms if expire_s is None else expire_s * 1000
-        return cls(layout, step_ms, windows.max_gap, lateness, given_ms)
+        kind = {name: each.kind for name, each in zip(schema.channels, kinds, strict=False)}
+        held = frozenset(name for name in kind if kind[name] == "held")
+        lasting = {
+            name: max(lateness, expire_ms // step_ms) if name in held else gap
+            for name, gap in zip(schema.channels, gaps, strict=True)
+            if name in held or gap > LONG or kind.get(name) == "counter"
+        }
+        return cls(layout, step_ms, max(gaps), lateness, given_ms, lasting, held)
+
+    @property
+    def silence(self) -> int:
+        """For how many steps a silent series has values: held ones stand until it expires."""
+        return max(self.max_gap, int(self.expire_ms // self.step_ms) if self.held else 0)
 
     @property
     def kept_ms(self) -> int:

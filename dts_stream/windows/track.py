@@ -11,7 +11,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from dts_stream.windows import intervals, pages
+from dts_stream.windows import intervals, lasting, pages
+from dts_stream.windows.gaps import AFTER
 from dts_stream.windows.grid import keep_apart, phases, snap
 from dts_stream.windows.pages import NO_PAGES, Ref, Store
 from dts_stream.windows.readings import Schema
@@ -35,6 +36,7 @@ class Head(msgspec.Struct, array_like=True, gc=False):
     pending: set[int] = set()  # windows whose span has changed since they went out
     sealed: list[int] = []  # the edges of the steps whose measurements are no longer known
     backlog: set[int] = set()  # pages in memory that are in or beside an outage
+    marks: dict[str, list[lasting.Mark]] = {}
     resting: bool = False  # silent, with nothing left to send
     expired_ms: float | None = None  # by the wall clock
 
@@ -117,8 +119,10 @@ class Track:
             self._find_phase(rules)
         head, log = self.head, self._logged()
         step, offset_ms = snap(log[:, 0] - head.phase_ms, rules.step_ms)
-        if len(self.index) and step.min() - 1 < (self.index["page"][-1] + 1) * PAGE:
-            self.thaw(np.union1d((step - 1) // PAGE, (step + 1) // PAGE), store, garbage)
+        margin = PAGE + AFTER + 1 if rules.lasting else 1  # a reading may yet move by a step
+        if len(self.index) and step.min() - margin < (self.index["page"][-1] + 1) * PAGE:
+            around = np.linspace(-margin, margin, 5).astype(int)
+            self.thaw(np.unique((step[:, None] + around) // PAGE), store, garbage)
         if np.abs(offset_ms).max() > rules.step_ms / 4:
             step, offset_ms = self._apart(step, offset_ms, rules)
         before, values = self.rows.step, log[:, LOG_HEAD:].view(np.float64)
@@ -127,13 +131,13 @@ class Track:
         self.changed_from = min(self.changed_from, int(step.min()))
         if not len(changed):
             return Folded(changed, 0)
-        first, last = int(changed[0]), int(changed[-1])
-        if last - first <= rules.layout.span:
+        runs, apart = [changed], min(rules.layout.span, PAGE)
+        if changed[-1] - changed[0] > apart:
+            runs = np.split(changed, np.flatnonzero(np.diff(changed) > apart) + 1)
+        for first, last in ((int(run[0]), int(run[-1])) for run in runs):
             head.pending.update(rules.seeing(first, last))
-        else:
-            for run in np.split(changed, np.flatnonzero(np.diff(changed) > rules.layout.span) + 1):
-                head.pending.update(rules.seeing(int(run[0]), int(run[-1])))
-        if len(before) and first <= before[-1]:
+            lasting.note(self, rules, first, last)
+        if len(before) and changed[0] <= before[-1]:
             behind = np.setdiff1d(changed[changed < before[-1]] // PAGE, before // PAGE)
             head.backlog.update(behind.tolist())
             changed = np.setdiff1d(changed, before, assume_unique=True)
@@ -160,6 +164,7 @@ class Track:
         head, layout, step = self.head, rules.layout, self.rows.step
         # The window that went out last stays too, for readings that are a little late.
         first = (rules.closed(head.front) * layout.window - layout.context) // PAGE
+        first -= bool(rules.lasting)
         needed = set() if everything else set(range(first, head.front // PAGE + 2))
         if step[0] // PAGE in needed and step[-1] // PAGE in needed:
             return
@@ -202,6 +207,7 @@ class Track:
         garbage += pages.refs(dropped)
         kept = [*held, *self.index["page"].tolist()]
         pages.seal(self.head.sealed, dropped["page"].tolist(), kept)
+        lasting.forget(self)
         self.settle(rules)
 
     def _logged(self) -> np.ndarray:
@@ -222,5 +228,10 @@ class Track:
 
 def span_pages(windows: Iterable[int], rules: Rules) -> set[int]:
     layout = rules.layout
-    firsts = (window * layout.window - layout.context for window in windows)
-    return {p for at in firsts for p in range(at // PAGE, (at + layout.span - 1) // PAGE + 1)}
+    firsts, more = (
+        (window * layout.window - layout.context for window in windows),
+        bool(rules.lasting),
+    )
+    return {
+        p for at in firsts for p in range(at // PAGE - more, (at + layout.span - 1) // PAGE + 1)
+    }

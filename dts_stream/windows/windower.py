@@ -5,16 +5,16 @@ time, so an early or a repeated timer does no harm.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from dts_stream.config import Config
+from dts_stream.config.channels import ChannelConfig
 from dts_stream.windows import front
-from dts_stream.windows.batch import Spans
-from dts_stream.windows.due import Due, cut, newest_window
+from dts_stream.windows.due import Due, as_spans, cut, newest_window
 from dts_stream.windows.fleet import Fleet
 from dts_stream.windows.pages import Store
 from dts_stream.windows.readings import Heading, Readings, Ready, Schema
@@ -38,8 +38,15 @@ class Added(NamedTuple):
 class Windower:
     """`schema` is that of the readings and of the windows. A series may hold further channels."""
 
-    def __init__(self, config: Config, schema: Schema, model_context: int, store: Store) -> None:
-        self.schema, self.rules = schema, Rules.of(config, schema.step_ms, model_context)
+    def __init__(
+        self,
+        config: Config,
+        schema: Schema,
+        model_context: int,
+        store: Store,
+        kinds: Sequence[ChannelConfig] = (),
+    ) -> None:
+        self.schema, self.rules = schema, Rules.of(config, schema, model_context, kinds)
         self.fleet = Fleet(self.rules, store, config.limits.series, config.limits.memory_mb << 20)
         self._coalesce_ms = config.output.coalesce_s * 1000
         # Series that have a window to send, and since when.
@@ -122,12 +129,8 @@ class Windower:
         layout, channels = self.rules.layout, len(self.schema.channels)
         due = self._due(revisions or flush, flush)
         while batch := list(islice(due, max(BATCH_CELLS // (layout.span * channels), 1))):
-            start = np.array([heading.window for heading, _ in batch]) * layout.window
-            values = np.full((len(batch), layout.span, channels), np.nan)
-            for span, first, (_, item) in zip(values, start.tolist(), batch, strict=True):
-                whole = len(item.step) == layout.span
-                span[slice(None) if whole else item.step - (first - layout.context)] = item.values
-            yield Ready(Spans(layout, start, values), [heading for heading, _ in batch])
+            headings, items = zip(*batch, strict=True)
+            yield Ready(as_spans(items, layout, self.schema.channels), list(headings))
             self.fleet.relieve()
         self.fleet.relieve()
 
@@ -218,7 +221,9 @@ class Windower:
     def _headed(self, key: str, item: Due, since_ms: float, attempt: int) -> tuple[Heading, Due]:
         track = self.fleet.active[key]
         if track.schema is not self.schema:
-            item = item._replace(values=item.values[:, self._columns(track.schema)])
+            columns = self._columns(track.schema)
+            wide = item.wide and (item.wide[0], item.wide[1][:, columns])
+            item = item._replace(values=item.values[:, columns], wide=wide)
         phase_ms = track.head.phase_ms or 0
         return Heading(key, item.window, phase_ms, item.revision, since_ms, attempt), item
 
@@ -234,6 +239,8 @@ class Windower:
         gone_back = bool(track.log) and front.has_gone_back(
             track, fleet.fold(track).opened, rules, fleet.clock.silence_ms
         )
+        if rules.lasting:  # values of a silent series go on beyond what any reading made pending
+            head.pending.update(range(max(head.through, rules.closed(head.front)) + 1, through + 1))
         head.through = max(head.through, through, head.front // size if flush else NEVER)
         last: float = max(head.through, rules.closed(head.front))
         if over or head.resting:

@@ -1,0 +1,147 @@
+"""Wild readings, long gaps, held values and counters in a live stream: as `fill` gives them."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dts_stream
+from dts_stream import plant
+from dts_stream.config import ChannelConfig, load_config
+from dts_stream.formats.decode import Decoder, Record
+from dts_stream.model.imputer import Imputer
+from dts_stream.monitoring import metrics
+from dts_stream.state import journal
+from dts_stream.state.memory import MemoryStore
+from dts_stream.stream import steps
+from tests.stream.checks import FIRST_MS, as_table, highest
+
+ROWS = 1400
+TIMES = pd.to_datetime(FIRST_MS + np.arange(ROWS) * plant.STEP_MS, unit="ms", utc=True)
+
+
+def table():
+    frame = pd.DataFrame(plant.simulate(ROWS, 3), TIMES.rename("time"), list(plant.CHANNELS))
+    return frame.assign(valve=np.nan, energy=frame["power"].cumsum())
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    history = table().assign(valve=np.arange(ROWS) // 200 % 3 * 40.0)
+    kinds = {"valve": ChannelConfig("held"), "energy": ChannelConfig("counter")}
+    config = dts_stream.Config(channels=kinds)
+    folder = tmp_path_factory.mktemp("hard") / "model"
+    dts_stream.train(history, budget=0, config=config).save(folder)
+    return folder
+
+
+class Stream:
+    """Readings arrive at their own pace, and the state is saved and restored as they do."""
+
+    def __init__(self, model, **settings):
+        self.model, self.config = Imputer.load(model), load_config(**settings)
+        self.store, self.saved, self.windows = MemoryStore(), journal.Journal(), []
+        self.windower = steps.new_windower(self.config, self.model.info, self.store)
+
+    def send(self, frame):
+        for first in range(0, len(frame), 20):
+            rows = frame[first : first + 20]
+            self.add(rows.dropna(how="all"))
+            self.windower.fleet.clock.silence_ms += len(rows) * plant.STEP_MS
+            self.take()
+            self.saved = journal.save(self.windower, self.saved)
+            self.windower = steps.new_windower(self.config, self.model.info, self.store)
+            self.windower.fleet.clock = self.saved.clock
+            journal.restore(self.windower, self.saved, lambda _: True)
+
+    def add(self, rows):
+        sent = json.loads(
+            rows.reset_index()
+            .assign(series="a")
+            .to_json(orient="records", date_format="iso", double_precision=15)
+        )
+        records = [Record(json.dumps(message).encode()) for message in sent]
+        decoded = Decoder(self.config, self.model.info.channels).decode(records, 2e12)
+        assert self.windower.add(decoded.readings).refused == []
+
+    def take(self, **options):
+        for ready in self.windower.ready(revisions=True, **options):
+            messages = steps.process(self.model, ready, self.config).messages
+            self.windows += [json.loads(message.value) for message in messages]
+
+    @property
+    def table(self):
+        return as_table(self.windows).loc["a"]
+
+
+def check_equals_fill(stream, model, frame, channels, **options):
+    stream.take(flush=True)
+    filled = dts_stream.load(model).fill(frame, **options)
+    ours = stream.table.loc[filled.index]
+    for name in channels:
+        assert list(ours[f"{name}__flag"]) == list(filled[f"{name}__flag"])
+        for column in (name, f"{name}__lo", f"{name}__hi"):
+            np.testing.assert_allclose(ours[column], filled[column], rtol=1e-4, atol=1e-3)
+    return ours
+
+
+def test_a_wild_reading_and_a_stuck_sensor_are_listed_counted_and_move_no_estimate(model):
+    clean = table()
+    clean.iloc[300:306, 0] = np.nan
+    wild = clean.copy()
+    wild.iloc[298, 0], wild.iloc[700:900, 3] = 1e6, wild.iloc[700, 3]
+    metrics.reset()
+    streams = [Stream(model) for _ in range(2)]
+    for stream, frame in zip(streams, (clean, wild), strict=True):
+        stream.send(frame)
+    flows = [stream.table["flow"].to_numpy() for stream in streams]
+    assert flows[1][298] == 1e6 and np.abs(flows[1] - flows[0])[300:306].max() < 1
+    suspects = {
+        (name, number * 32 + place)
+        for number, (_, window) in enumerate(sorted(highest(streams[1].windows).items()))
+        for name, cells in window["channels"].items()
+        for place in cells.get("suspect", ())
+    }
+    assert {step for name, step in suspects if name == "flow"} == {298}
+    assert set(range(800, 864)) <= {step for name, step in suspects if name == "temperature"}
+    counted = {sample.name: sample.value for m in metrics.collect() for sample in m.samples}
+    assert counted["dts_suspect_values_total"] >= len(suspects)
+
+
+def test_rows_mark_a_suspect(model):
+    frame, stream = table()[:400], Stream(model, output={"format": "rows"})
+    frame.iloc[298, 0] = 1e6
+    stream.send(frame)
+    assert {row["flow"] for row in stream.windows if row["flow__suspect"]} == {1e6}
+
+
+@pytest.mark.parametrize("lost", [["flow"], slice(None)])
+def test_a_long_gap_goes_out_while_it_lasts_and_is_revised_when_its_far_end_arrives(model, lost):
+    frame, stream = table(), Stream(model, windows={"max_gap": "5d"})
+    frame.loc[TIMES[700:1200], lost] = np.nan
+    stream.send(frame[:1180])
+    before = stream.table["flow"][TIMES[700:1100]]
+    assert set(stream.table["flow__flag"][TIMES[700:1100]]) == {"imputed"}
+    stream.send(frame[1180:])
+    ours = check_equals_fill(stream, model, frame, ["flow"], max_gap="5d")
+    assert (ours["flow"][TIMES[1000:1100]] != before[TIMES[1000:1100]]).all()
+
+
+def test_a_held_value_stands_for_longer_than_any_span_and_a_late_report_revises_it(model):
+    frame, stream = table(), Stream(model)
+    frame.loc[TIMES[[10, 1200]], "valve"] = 40.0, 80.0
+    frame.iloc[500:700] = np.nan
+    stream.send(frame)
+    frame.loc[TIMES[400], "valve"] = 0.0
+    stream.add(frame.loc[TIMES[[400]], ["valve"]])
+    ours = check_equals_fill(stream, model, frame, ["valve"])
+    assert list(ours["valve"][10:]) == [40.0] * 390 + [0.0] * 800 + [80.0] * 200
+
+
+def test_a_counters_rise_is_spread_over_its_gap_once_the_end_is_known(model):
+    frame, stream = table(), Stream(model)
+    frame.loc[TIMES[500:545], "energy"] = np.nan
+    stream.send(frame)
+    rises = np.diff(check_equals_fill(stream, model, frame, ["energy"])["energy"][499:546])
+    assert 0 < rises.min() <= rises.max() < 2 * rises.mean()
