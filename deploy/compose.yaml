@@ -1,5 +1,5 @@
 # Kafka, Flink, Prometheus and Grafana on one machine, with a file replayed as the input.
-#   DTS_MODEL=/abs/model DTS_DATA=/abs/history.csv GRAFANA_PASSWORD=... \
+#   DTS_DATA=/abs/history.csv GRAFANA_PASSWORD=... \
 #     docker compose -f deploy/compose.yaml up --build
 name: dts-stream
 
@@ -10,13 +10,6 @@ x-dts: &dts
   tmpfs: ["/tmp:exec"]  # the JVM unpacks native libraries there
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-
-x-model: &model
-  type: bind
-  source: ${DTS_MODEL:?set DTS_MODEL to the absolute path of a trained model}
-  target: /model
-  read_only: true
-  bind: {create_host_path: false}
 
 x-flink: &flink
   image: flink:1.20-java17
@@ -76,7 +69,6 @@ services:
     restart: unless-stopped
     command: --worker_pool
     network_mode: service:taskmanager
-    volumes: [*model]
 
   # Submits the job and stays attached: stopping it cancels the job.
   job:
@@ -85,10 +77,10 @@ services:
     restart: unless-stopped
     stop_grace_period: 1m
     command: >-
-      run --model /model --config /etc/dts-stream/config.toml --bootstrap-servers kafka:19092
+      run --config /etc/dts-stream/config.toml --bootstrap-servers kafka:19092
       --runner flink --flink_master=jobmanager:8081 --parallelism=2
       --environment_type=EXTERNAL --environment_config=localhost:50000
-    volumes: [*model, "./kubernetes/config.toml:/etc/dts-stream/config.toml:ro"]
+    volumes: ["./kubernetes/config.toml:/etc/dts-stream/config.toml:ro"]
     depends_on:
       kafka: {condition: service_healthy}
       workers: {condition: service_started}
@@ -99,9 +91,11 @@ services:
       replay /data/history.${DTS_DATA_FORMAT:-csv} --bootstrap-servers kafka:19092
       ${DTS_REPLAY_OPTIONS:---gaps 0.1 --copies 20 --rate 200}
     volumes:
-      - <<: *model
+      - type: bind
         source: ${DTS_DATA:?set DTS_DATA to the absolute path of a file to replay}
         target: /data/history.${DTS_DATA_FORMAT:-csv}
+        read_only: true
+        bind: {create_host_path: false}
     depends_on:
       kafka: {condition: service_healthy}
 

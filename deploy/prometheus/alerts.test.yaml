@@ -170,3 +170,13 @@ tests:
       - expr: count by (group) (ALERTS{alertname="DtsMixedModels",alertstate="firing"})
         eval_time: 40m
         exp_samples: *bad
+
+  - name: a damaged model is offered
+    interval: 1m
+    input_series:
+      - {series: 'dts_model_swaps_total{group="bad",result="refused"}', values: 0+0x5 1+0x5}
+      - {series: 'dts_model_swaps_total{group="good",result="served"}', values: 0+0x5 1+0x5}
+    promql_expr_test:
+      - expr: count by (group) (ALERTS{alertname="DtsModelRefused",alertstate="firing"})
+        eval_time: 10m
+        exp_samples: *bad

@@ -101,30 +101,37 @@ groups:
       # Can I trust it?
       - alert: DtsWorseThanLinear
         expr: |
-          sum by (group, channel) (increase(dts_audit_error_total{method="model"}[6h]))
-            > 1.05 * sum by (group, channel) (increase(dts_audit_error_total{method="linear"}[6h]))
-          and sum by (group, channel) (increase(dts_audit_values_total[6h])) > 1000
+          sum by (group, kind, channel) (increase(dts_audit_error_total{method="model"}[6h]))
+            > 1.05 * sum by (group, kind, channel) (increase(dts_audit_error_total{method="linear"}[6h]))
+          and sum by (group, kind, channel) (increase(dts_audit_values_total[6h])) > 1000
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: A straight line fills this channel better than the model.
-          action: Retrain on recent history, confirm with dts-stream evaluate, and roll the model out.
+          action: Find the kind with dts-stream fleet. Train on recent history, and give or pin that model.
 
       - alert: DtsIntervalsTooNarrow
         expr: |
-          sum by (group, channel) (increase(dts_audit_covered_total[6h]))
-            < 0.8 * sum by (group, channel) (increase(dts_audit_values_total[6h]))
-          and sum by (group, channel) (increase(dts_audit_values_total[6h])) > 1000
+          sum by (group, kind, channel) (increase(dts_audit_covered_total[6h]))
+            < 0.8 * sum by (group, kind, channel) (increase(dts_audit_values_total[6h]))
+          and sum by (group, kind, channel) (increase(dts_audit_values_total[6h])) > 1000
         for: 30m
         labels: {severity: warning}
         annotations:
           summary: This channel's 90% intervals hold under 80% of the truth.
           action: Do not rely on lo and hi until you have retrained on recent history.
 
+      - alert: DtsModelRefused
+        expr: sum by (group) (increase(dts_model_swaps_total{result="refused"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A new version of a model was refused, and the old one goes on.
+          action: Read the cause in the worker's log. A restart would fail on that folder.
+
       - alert: DtsMixedModels
-        expr: count by (group) (count by (group, model) (dts_model_info)) > 1
+        expr: count by (group, kind) (count by (group, kind, model) (dts_model_info)) > 1
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Workers of one group run different models.
-          action: Finish the rollout. A worker keeps the model that it loaded until it restarts.
+          summary: Workers of one group run different models for one kind of device.
+          action: Give every worker the same folder, or check that each can read the model topic.

@@ -30,6 +30,8 @@ SHARDS = 8
 MAX_SHARDS = 1024
 BEHIND_S = 60
 
+Folder = str | os.PathLike[str]
+
 
 class Filled(NamedTuple):
     windows: beam.PCollection
@@ -41,19 +43,24 @@ class FillGaps(beam.PTransform):
 
     An input element is a message: a dict or row, JSON as bytes or text, or a (key, value) pair.
     `ReadFromKafka` is a source too. A bounded source may come in any order, and is flushed at its
-    end. `model` is a folder on any filesystem that Beam reads. Without a `config`, the defaults
-    hold but no metrics port is opened. The number of `shards` bounds the parallelism.
+    end. `model` is a folder on any filesystem that Beam reads, or a list of them. With none, each
+    series' step and channels are discovered. Without a `config`, the defaults hold but no metrics
+    port is opened. The number of `shards` bounds the parallelism.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], config: Config | None = None, shards: int = SHARDS
+        self,
+        model: Folder | Sequence[Folder] | None = None,
+        config: Config | None = None,
+        shards: int = SHARDS,
     ) -> None:
         super().__init__()
-        if not isinstance(model, str | os.PathLike):
+        models = model if isinstance(model, list | tuple) else [] if model is None else [model]
+        if not all(isinstance(each, str | os.PathLike) for each in models):
             raise DtsError("FillGaps takes the path of a model folder: save the model first")
         if not 1 <= shards <= MAX_SHARDS:
             raise DtsError(f"shards is {shards}, but must be from 1 to {MAX_SHARDS}")
-        self._model, self._shards = os.fspath(model), shards
+        self._models, self._shards = [str(each) for each in models], shards
         self._config = config or load_config(metrics={"port": 0})
         self._gives = "windows"
 
@@ -66,7 +73,8 @@ class FillGaps(beam.PTransform):
         return self._giving("kafka")
 
     def expand(self, messages: beam.PCollection) -> Any:
-        settings, source = (self._model, self._config, self._shards), source_of(messages)
+        settings, source = (self._models, self._config, self._shards), source_of(messages)
+        group = source.config if source and self._gives == "kafka" else None
         batches = messages
         if not source:
             batches = (
@@ -83,9 +91,10 @@ class FillGaps(beam.PTransform):
         if messages.is_bounded and not source:
             work = slices | beam.GroupByKey() | "Window" >> beam.ParDo(WindowAll(*settings))
         else:
-            group = source.config if source and self._gives == "kafka" else None
-            work = slices | "Window" >> beam.ParDo(Window(*settings, messages.is_bounded, group))
-        handler = Handler(self._model, self._config)
+            work = slices | "Window" >> beam.ParDo(
+                Window(*settings, messages.is_bounded, group, source.run if source else "")
+            )
+        handler = Handler(self._models, self._config, group)
         output = work | "Infer" >> RunInference(handler).with_output_types(Output)
         if self._gives == "kafka":
             return output

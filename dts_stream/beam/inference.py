@@ -4,6 +4,7 @@ import atexit
 import functools
 import gc
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +13,12 @@ from apache_beam.ml.inference.base import ModelHandler
 from dts_stream.beam.elements import Output, Work
 from dts_stream.beam.worker import read_bytes, serve_metrics
 from dts_stream.config import Config
-from dts_stream.monitoring import metrics
 from dts_stream.stream import steps
-from dts_stream.windows.readings import Heading, Ready
+from dts_stream.windows.readings import Heading
 from dts_stream.windows.windower import MOST_RETRIES
 
 if TYPE_CHECKING:
-    from dts_stream.model.imputer import Imputer
+    from dts_stream.fleet.models import Models
 
 BATCH_WINDOWS = 256
 
@@ -44,36 +44,43 @@ class _Failures:
 failures = _Failures()
 
 
+class _Resident:
+    """Beam lets go of this when no DoFn uses it, or at exit, and says nothing."""
+
+    def __init__(self, models: "Models") -> None:
+        self.models = models
+        weakref.finalize(self, models.close)
+
+
 class Handler(ModelHandler[Work, Output, Any]):
     """Joins the shards' windows within a bundle, so one call serves many series."""
 
-    def __init__(self, model: str, config: Config) -> None:
+    def __init__(self, models: list[str], config: Config, group: Config | None) -> None:
         super().__init__(
             min_batch_size=BATCH_WINDOWS, max_batch_size=BATCH_WINDOWS, element_size_fn=_weight
         )
-        self._model, self._config = model, config
+        self._models, self._config, self._group = models, config, group
 
-    def load_model(self) -> "Imputer":
-        from dts_stream.model.imputer import Imputer
+    def load_model(self) -> "_Resident":
+        from dts_stream.fleet.models import Models
 
         serve_metrics(self._config)
-        model = Imputer.load(self._model, read_bytes, self._config.model.device)
-        metrics.model(model.info.id, model.device, model.info.channels)
+        resident = _Resident(Models(self._config, self._models, read_bytes, self._group))
         _freeze_heap()
-        return model
+        return resident
 
     def run_inference(
-        self, batch: Sequence[Work], model: "Imputer", inference_args: object = None
+        self, batch: Sequence[Work], model: "_Resident", inference_args: object = None
     ) -> Iterable[Output]:
         output = Output(
             [],
             dead_letters=[letter for work in batch for letter in work.dead_letters],
             tickets=[work.ticket for work in batch if work.ticket],
         )
-        if parts := [work.ready for work in batch if work.ready]:
-            ready = Ready.concat(parts)
-            output.windows, failed = steps.process(model, ready, self._config)
-            output.due_ms = [heading.due_ms for heading in ready.headings]
+        for ready in steps.gather(work.ready for work in batch if work.ready):
+            messages, failed = steps.process(model.models, ready, self._config)
+            output.windows += messages
+            output.due_ms += [heading.due_ms for heading in ready.headings]
             for work in batch if failed else ():
                 if work.ready and work.shard:
                     failures.give(work.shard, set(failed).intersection(work.ready.headings))

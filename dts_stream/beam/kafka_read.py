@@ -7,7 +7,6 @@ from contextlib import closing, suppress
 from typing import Any
 
 import apache_beam as beam
-import msgspec
 from apache_beam.io.iobase import RestrictionProgress, RestrictionTracker
 from apache_beam.io.watermark_estimators import WalltimeWatermarkEstimator
 from apache_beam.runners.direct.direct_runner import BundleBasedDirectRunner, DirectRunner
@@ -22,8 +21,7 @@ from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.state.packing import pack, unpack
 from dts_stream.stream import clients, topics
-from dts_stream.stream.group import Group
-from dts_stream.stream.slices import Batch, Position
+from dts_stream.stream.slices import Batch
 from dts_stream.stream.source import numbered
 
 BUNDLE_BATCHES = 4  # a runner holds a bundle's output until the bundle ends
@@ -41,6 +39,7 @@ class ReadFromKafka(beam.PTransform):
     def __init__(self, config: Config, until_end: bool = False) -> None:
         super().__init__()
         self.config, self._until_end = config, until_end
+        self.run = uuid.uuid4().hex  # names the job in its commits
 
     def expand(self, begin: Any) -> beam.PCollection:
         listing: type[_ListFn] = _ListFn if self._until_end else _ListForeverFn
@@ -49,34 +48,36 @@ class ReadFromKafka(beam.PTransform):
             if not self._until_end:
                 raise DtsError("the in-process runner cannot read for ever; set until_end=True")
             read = _ReadAllFn
-        return (
-            begin
-            | "Begin" >> (beam.Impulse() if self._until_end else _Once())
+        # Flink matches sources to a savepoint's by position, and takes the first to have fired.
+        # So the second is for a savepoint of release 0.1.0, which has no reader of ours.
+        names = ("First",) if self._until_end else ("First", "Second")
+        cursors = (
+            [begin | name >> beam.Impulse() for name in names]
+            | beam.Flatten()
             | "List" >> beam.ParDo(listing(self.config, self._until_end)).with_output_types(bytes)
-            | "Spread" >> beam.Reshuffle()
-            | "Poll" >> beam.ParDo(read(self.config)).with_output_types(Batch)
         )
+        if self._until_end:
+            cursors |= "Spread" >> beam.Reshuffle()
+        else:
+            keyed = cursors | "Key" >> beam.Map(_by_partition)
+            cursors = keyed | "Once" >> beam.ParDo(_OnceFn())
+        reading = beam.ParDo(read(self.config, self.run)).with_output_types(Batch)
+        return cursors | "Poll" >> reading
 
 
-class _Once(beam.PTransform):
-    """An impulse that also fires after a savepoint of release 0.1.0.
-
-    Flink matches sources to their state by position, and so takes the first to have fired already.
-    """
-
-    def expand(self, begin: Any) -> beam.PCollection:
-        both = [begin | name >> beam.Impulse() for name in ("First", "Second")]
-        keyed = both | beam.Flatten() | beam.WithKeys(0).with_output_types(tuple[int, bytes])
-        return keyed | beam.ParDo(_FirstFn()).with_output_types(bytes)
+def _by_partition(cursor: bytes) -> tuple[int, bytes]:
+    return unpack(cursor, Cursor).partition, cursor
 
 
-_fired = beam.DoFn.StateParam(ReadModifyWriteStateSpec("fired", beam.coders.BooleanCoder()))
+_started = beam.DoFn.StateParam(ReadModifyWriteStateSpec("started", beam.coders.BooleanCoder()))
 
 
-class _FirstFn(beam.DoFn):
-    def process(self, element: tuple[int, bytes], fired: Any = _fired) -> Iterator[bytes]:
-        if not fired.read():
-            fired.write(True)
+class _OnceFn(beam.DoFn):
+    """An impulse may fire again when a job is restored, and no partition needs two readers."""
+
+    def process(self, element: tuple[int, bytes], started: Any = _started) -> Iterator[bytes]:
+        if not started.read():
+            started.write(True)
             yield element[1]
 
 
@@ -153,17 +154,12 @@ class _ListFn(beam.DoFn):
         yield from map(pack, self._first_cursors())
 
     def _first_cursors(self) -> list[Cursor]:
-        config, topic, run = self._config, self._config.input.topic, uuid.uuid4().hex
+        config, topic = self._config, self._config.input.topic
         topics.prepare_input(config)
-        with closing(Group(config)) as group, closing(clients.consumer(config.kafka)) as consumer:
-            origin, ends = group.origin(), numbered(clients.end_offsets(consumer, topic))
+        with closing(clients.consumer(config.kafka)) as consumer:
+            ends = numbered(clients.end_offsets(consumer, topic))
         stops = ends if self._until_end else {}
-        return [
-            Cursor(
-                topic, n, len(ends), run, origin.starts.get(n, Position()), stops.get(n), origin.ref
-            )
-            for n in sorted(ends)
-        ]
+        return [Cursor(topic, number, len(ends), stops.get(number)) for number in sorted(ends)]
 
 
 class _ListForeverFn(_ListFn):
@@ -174,7 +170,7 @@ class _ListForeverFn(_ListFn):
         last = unpack(tracker.current_restriction(), Cursor)
         if last.done:
             return
-        new = self._further_cursors(last) if last.run else self._first_cursors()
+        new = self._further_cursors(last) if last.topic else self._first_cursors()
         if tracker.try_claim(pack(new[-1] if new else last)):
             yield from (TimestampedValue(pack(cursor), time.time()) for cursor in new)
             tracker.defer_remainder(Duration(DISCOVER_S))
@@ -183,21 +179,20 @@ class _ListForeverFn(_ListFn):
         count = 0
         with suppress(KafkaError), closing(clients.admin(self._config.kafka)) as admin:
             count = clients.identify(admin, last.topic)[1]
-        blank = msgspec.structs.replace(last, partitions=count, at=Position(), seen=None)
-        return [msgspec.structs.replace(blank, partition=n) for n in range(last.partitions, count)]
+        return [Cursor(last.topic, number, count) for number in range(last.partitions, count)]
 
 
 class _ReadAllFn(beam.DoFn):
     """Reads in one go, for the default runner, which cannot pause a splittable DoFn."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, run: str) -> None:
+        self._config, self._run = config, run
 
     def setup(self) -> None:
         serve_metrics(self._config)
 
     def process(self, element: bytes) -> Iterator[Any]:
-        with closing(Reader(self._config, unpack(element, Cursor))) as reader:
+        with closing(Reader(self._config, self._run, unpack(element, Cursor))) as reader:
             while not reader.cursor.done:
                 if batch := reader.read():
                     yield batch
@@ -208,7 +203,7 @@ class _ReadFn(_ReadAllFn):
         cursor = unpack(tracker.current_restriction(), Cursor)
         if cursor.done:
             return
-        reader = _readers.take(cursor.token) or Reader(self._config, cursor)
+        reader = _readers.take(cursor.token) or Reader(self._config, self._run, cursor)
         cursor, parked = reader.cursor, False
         try:
             for _batch in range(BUNDLE_BATCHES):

@@ -146,6 +146,8 @@ class _CommitFn(_ClientFn):
         try:
             if committer.commit(*self._connect(), members=False, last=last):
                 return
+            if not last:
+                return  # its roots were from before a restart, and the next will do
             cause += ": another job has committed in it"
         except KafkaError as error:
             cause += f" ({type(error).__name__}): the broker is away, or a worker has the group"

@@ -24,8 +24,7 @@ from dts_stream.beam.kafka_write import WriteToKafka
 from dts_stream.beam.worker import read_bytes, serve_metrics
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
-from dts_stream.model.folder import read_info
-from dts_stream.state.memory import MemoryStore
+from dts_stream.fleet.catalogue import Catalogue, model_paths
 from dts_stream.stream import steps, topics
 from dts_stream.stream.group import Group
 from dts_stream.stream.roots import Job
@@ -36,16 +35,17 @@ RUNNERS = ("direct", "flink", "dataflow", "prism", "portable")
 
 
 def run_pipeline(
-    model_path: str, config: Config, runner: str, beam_args: list[str], until_end: bool
+    models: str | Sequence[str], config: Config, runner: str, beam_args: list[str], until_end: bool
 ) -> None:
     """Kafka to Kafka. What can be checked from here is checked before the job starts."""
     parser = argparse.ArgumentParser("dts-stream run", add_help=False, allow_abbrev=False)
     parser.add_argument("--shards", type=int, default=SHARDS)
     own, beam_args = parser.parse_known_args(beam_args)
     launch = Launch(runner, beam_args, endless=not until_end, name=config.kafka.group)
-    fill = FillGaps(model_path, config, own.shards).for_kafka()
-    if not (launch.dry_run and "://" in model_path):
-        steps.check(config, read_info(model_path, read_bytes))
+    models = [models] if isinstance(models, str) else list(models)
+    fill = FillGaps(models, config, own.shards).for_kafka()
+    if not (launch.dry_run and any("://" in path for path in model_paths(models, config))):
+        steps.check(config, catalogue := Catalogue.of(config, models, read_bytes))
     with launch.pipeline() as pipeline:
         if launch.workers_here:
             serve_metrics(config)
@@ -53,9 +53,8 @@ def run_pipeline(
         if launch.runner != "dataflow":
             topics.prepare_output(config)
             topics.prepare_input(config, None if until_end else threading.Event())
-            windower = steps.new_windower(config, read_info(model_path, read_bytes), MemoryStore())
             with closing(Group(config)) as group:
-                group.check(Job.of(config, windower), members=False)
+                group.check(Job.of(config, catalogue), members=False)
         pipeline | ReadFromKafka(config, until_end) | fill | WriteToKafka(config)
 
 

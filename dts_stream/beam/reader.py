@@ -14,7 +14,6 @@ from dts_stream.stream import clients
 from dts_stream.stream.group import Group
 from dts_stream.stream.slices import Batch, Position
 from dts_stream.stream.source import ASK_MS, BATCH_BYTES, BATCH_RECORDS, READER, Source
-from dts_stream.windows.pages import Ref
 
 GATHER_S = 0.1  # a batch costs every shard a visit to its state
 HEARTBEAT_S = 1.0  # between an idle reader's batches, which tell the shards that it is idle
@@ -27,25 +26,26 @@ class Cursor(msgspec.Struct):
     topic: str = ""
     partition: int = 0
     partitions: int = 0
-    run: str = ""
-    at: Position = Position()
     end: int | None = None
-    seen: Ref | None = None  # the other run's checkpoint that `at` goes on from
+    run: str = ""  # of the job that came to `at`
+    at: Position = Position()
     token: str = ""  # of the parked reader
     done: bool = False
 
 
 class Reader:
-    def __init__(self, config: Config, cursor: Cursor) -> None:
+    def __init__(self, config: Config, run: str, cursor: Cursor) -> None:
         if cursor.topic != config.input.topic:
             raise DtsError(f"the saved state is of the topic {cursor.topic}; start without it")
         self.cursor, self._said_at = cursor, 0.0
         with closing(Group(config)) as group:
-            commit = group.latest()
-            # The job was restored, but another run has had the group since. Its commit holds.
-            if commit and commit.run != cursor.run and commit.checkpoint != cursor.seen:
-                origin = group.origin()
-                cursor.at, cursor.seen = origin.starts.get(cursor.partition, Position()), origin.ref
+            origin = group.origin()
+        done = origin.starts.get(cursor.partition, Position())
+        # A runner's checkpoint may lie before the group's commit, and a savepoint is another job's.
+        overtaken = done.epoch == cursor.at.epoch and done.offset > cursor.at.offset
+        if not cursor.run or (origin.checkpoint and (overtaken or cursor.run != run)):
+            cursor.at = done
+        cursor.run = run
         with ExitStack() as stack:
             consumer = clients.consumer(config.kafka, **READER)
             stack.callback(consumer.close, timeout_ms=ASK_MS)
@@ -67,7 +67,7 @@ class Reader:
         metrics.lag((cursor.topic, cursor.partition), source.lag)
         if not (records or source.finished) and time.monotonic() < self._said_at + HEARTBEAT_S:
             return None
-        stamp, self._said_at = source.stamp(cursor.partitions, cursor.run), time.monotonic()
+        stamp, self._said_at = source.stamp(cursor.partitions), time.monotonic()
         cursor.at, cursor.done = (
             Position(stamp.covers[0].epoch, stamp.covers[0].stop),
             source.finished,

@@ -9,28 +9,33 @@ from dts_stream.beam.elements import Work
 from dts_stream.beam.worker import now_ms, read_bytes, serve_metrics
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
-from dts_stream.formats.decode import Decoder, Record
-from dts_stream.model.folder import read_info
+from dts_stream.fleet.catalogue import Catalogue
+from dts_stream.formats.decode import Record
 from dts_stream.state.memory import MemoryStore
 from dts_stream.stream import steps
 from dts_stream.stream.slices import Batch, Slice, cut
+from dts_stream.windows.pages import Store
 from dts_stream.windows.readings import Readings
+from dts_stream.windows.windower import Windower
 
 
 class ShardedFn(beam.DoFn):
-    def __init__(self, model: str, config: Config, shards: int) -> None:
-        self._model, self._config, self._shards = model, config, shards
+    def __init__(self, models: list[str], config: Config, shards: int) -> None:
+        self._models, self._config, self._shards = models, config, shards
 
     def setup(self) -> None:
         serve_metrics(self._config)
-        self._info = read_info(self._model, read_bytes)
-        steps.check(self._config, self._info)
+        self._catalogue = Catalogue.of(self._config, self._models, read_bytes)
+        steps.check(self._config, self._catalogue)
+
+    def _windower(self, store: Store) -> Windower:
+        return Windower(self._config, self._catalogue.fresh(), store)
 
 
 class Route(ShardedFn):
     def setup(self) -> None:
         super().setup()
-        self._decoder = Decoder(self._config, self._info.channels)
+        self._decoder = steps.new_decoder(self._config, self._catalogue)
 
     def process(self, batch: Batch) -> Iterator[tuple[int, bytes]]:
         if not isinstance(batch, Batch):
@@ -50,8 +55,8 @@ class WindowAll(ShardedFn):
             records += piece.records
         readings = Readings.concat(parts)
         readings = readings.take(np.argsort(readings.time_ms, kind="stable"))
-        windower = steps.new_windower(self._config, self._info, MemoryStore())
-        windower.fleet.clock.now_ms = now_ms()
+        windower = self._windower(MemoryStore())
+        windower.roster.clock.now_ms = now_ms()
         if refused := steps.add(windower, readings, self._config.limits.series) | refused:
             yield Work(dead_letters=steps.dead_letters(records, refused))
         yield from map(Work, steps.ready(windower, flush=True))

@@ -29,7 +29,6 @@ from dts_stream.errors import DtsError
 from dts_stream.monitoring import metrics
 from dts_stream.state import released
 from dts_stream.state.packing import VERSION, pack, unpack
-from dts_stream.stream import steps
 from dts_stream.stream.group import Group
 from dts_stream.stream.roots import Job, Root
 from dts_stream.stream.shard import Shard
@@ -55,7 +54,6 @@ class _Head(msgspec.Struct):
 
     shards: int
     name: str = ""
-    run: str = ""
     token: str = ""  # of the parked shard
     tickets: int = 0
     logged: int = 0  # bytes
@@ -74,13 +72,20 @@ class _Cells(msgspec.Struct):
 
 
 class Window(ShardedFn):
-    """`group` has the Kafka settings of a job that commits."""
+    """`group` has the Kafka settings of a job that commits, and `run` its name."""
 
     def __init__(
-        self, model: str, config: Config, shards: int, bounded: bool, group: Config | None
+        self,
+        models: list[str],
+        config: Config,
+        shards: int,
+        bounded: bool,
+        group: Config | None,
+        run: str,
     ) -> None:
-        super().__init__(model, config, shards)
+        super().__init__(models, config, shards)
         self._bounded, self._group_config = bounded, group
+        self._run = run
         self._group: Group | None = None
 
     def setup(self) -> None:
@@ -143,10 +148,9 @@ class Window(ShardedFn):
         if head.shards != self._shards:
             raise DtsError(f"the saved state has {head.shards} shards; keep that, or start anew")
         head.name = head.name or uuid.uuid4().hex
-        head.run = head.run or (piece.stamp.run if piece else "")
         store = self._store(cells, head)
         shard = _shards.take(head.token) or self._restore(cells, head, store, released_state)
-        shard.windower.fleet.store = store
+        shard.windower.roster.store = store
 
         works = []
         if piece and blob:
@@ -176,7 +180,7 @@ class Window(ShardedFn):
     def _store(self, cells: _Cells, head: _Head) -> Store:
         if not self._group:
             return BagStore(cells.bags, head.shelves)
-        self._group.store.write_as(head.run)
+        self._group.store.write_as(self._run)
         return self._group.store
 
     def _take(self, shard: Shard, piece: Slice, now: float) -> list[Any]:
@@ -192,7 +196,7 @@ class Window(ShardedFn):
     def _save(self, cells: _Cells, head: _Head, shard: Shard, final: bool) -> Root:
         root = shard.save(final)
         if not self._group:  # the runner saves the root and the blobs together
-            shard.windower.fleet.store.drop(root.garbage)
+            shard.windower.roster.store.drop(root.garbage)
             root.garbage = []
         cells.root.write(pack(root))
         cells.log.clear()
@@ -202,13 +206,13 @@ class Window(ShardedFn):
 
     def _restore(self, cells: _Cells, head: _Head, store: Store, released_state: bool) -> Shard:
         """Windows that went out since the last root go out again. Dead letters do not."""
-        windower = steps.new_windower(self._config, self._info, store)
-        windower.fleet.most_bytes //= min(self._shards, SHARDS_A_PROCESS)
-        job, saved = Job.of(self._group_config or self._config, windower), cells.root.read()
-        root = unpack(saved, Root) if saved else Root(cells.number, self._shards, job, head.run)
+        windower = self._windower(store)
+        windower.roster.most_bytes //= min(self._shards, SHARDS_A_PROCESS)
+        job, saved = Job.of(self._group_config or self._config, self._catalogue), cells.root.read()
+        root = unpack(saved, Root) if saved else Root(cells.number, self._shards, job, self._run)
         root.job, head.save_ms, entries = job, 0, sorted(cells.log.read())
         if self._group and self._is_outdated(self._group, root, bool(saved)):
-            root = Root(cells.number, self._shards, job, head.run, root.number, ends=root.ends)
+            root = Root(cells.number, self._shards, job, self._run, root.number, ends=root.ends)
             shard = Shard.begin(windower, root, self._group.origin(), self._config)
         else:
             shard = Shard.resume(windower, root)
@@ -222,12 +226,10 @@ class Window(ShardedFn):
     def _is_outdated(self, group: Group, root: Root, saved: bool) -> bool:
         """Whether the group's commit has gone beyond the runner's state, or another way."""
         commit = group.latest()
-        if commit and commit.run == root.run:
-            return (
-                not saved
-                or group.checkpoint(commit.checkpoint).roots[root.shard].number > root.number
-            )
-        if saved and (not commit or commit.checkpoint == root.seen):
+        if commit and commit.run == self._run:
+            committed = group.checkpoint(commit.checkpoint).roots[root.shard]
+            return not saved or root.run != self._run or committed.number > root.number
+        if saved and root.run == self._run and (not commit or commit.checkpoint == root.seen):
             return False
         group.check(root.job, members=False)
         return True

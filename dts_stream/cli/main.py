@@ -18,6 +18,7 @@ COMMANDS = (
     "forecast",
     "generate",
     "run",
+    "fleet",
     "refill",
     "replay",
     "pretrain",

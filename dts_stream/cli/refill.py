@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import click
 
-from dts_stream.cli.run import stream_config, stream_options
+from dts_stream.cli.run import group_option, stream_config, stream_options
 from dts_stream.errors import DtsError
 from dts_stream.formats.times import Refused, parse_time
 
@@ -14,10 +14,11 @@ from dts_stream.formats.times import Refused, parse_time
 @click.option("--from", "first", required=True, metavar="TIME", help="Such as 2027-01-02T10:00Z.")
 @click.option("--to", "last", required=True, metavar="TIME", help="The range ends before this.")
 @stream_options
-def command(first: str, last: str, model: str, **given: Any) -> None:
+@group_option
+def command(first: str, last: str, model: tuple[str, ...], **given: Any) -> None:
     """Send the windows of a time range again, from all that the input topic holds.
 
-    The times are the readings' own. Give the model and the settings of the job that wrote the
+    The times are the readings' own. Give the models and the settings of the job that wrote the
     output. That job may keep running.
     """
     config = stream_config(given)
@@ -25,15 +26,14 @@ def command(first: str, last: str, model: str, **given: Any) -> None:
     if from_ms >= to_ms:
         raise DtsError("--from must be before --to")
 
-    from dts_stream.model.imputer import Imputer
     from dts_stream.stream.refill import refill
 
-    counts = refill(Imputer.load(model, device=config.model.device), config, from_ms, to_ms)
+    counts = refill(model, config, from_ms, to_ms)
     click.echo(f"sent {counts['sent']:,} windows to {config.output.topic}", err=True)
     if counts["skipped"]:
         raise DtsError(
-            f"left out {counts['skipped']:,} windows: retention has cut both the input and the "
-            "output, so a new revision might lack measurements that a consumer has"
+            f"left out {counts['skipped']:,} windows, as a new revision might lack measurements: "
+            "retention has cut both the input and the output, or the series changed its rate there"
         )
 
 

@@ -16,7 +16,13 @@ KAFKA_LOG_S = 10.0
 
 
 _OPTIONS = (
-    click.option("--model", required=True, metavar="MODEL", help="A folder that `train` wrote."),
+    click.option(
+        "--model",
+        multiple=True,
+        metavar="MODEL",
+        help="A folder that `train` wrote; may be repeated. "
+        "With none, each series' step and channels are discovered.",
+    ),
     click.option("--bootstrap-servers", metavar="HOST:PORT", help="The Kafka brokers."),
     click.option("--input-topic", metavar="TOPIC", help="[default: sensor-readings]"),
     click.option("--output-topic", metavar="TOPIC", help="[default: filled-series]"),
@@ -36,6 +42,9 @@ _OPTIONS = (
     ),
     device_option,
     click.option("--config", type=FILE, help="Settings in TOML. Options override them."),
+)
+group_option = click.option(
+    "--group", metavar="NAME", help="The consumer group.  [default: dts-stream]"
 )
 
 
@@ -62,7 +71,7 @@ def stream_config(given: dict[str, Any]) -> Config:
 
 @click.command(context_settings={"ignore_unknown_options": True})
 @stream_options
-@click.option("--group", metavar="NAME", help="The consumer group.  [default: dts-stream]")
+@group_option
 @click.option("--metrics-port", type=int, metavar="PORT", help="0 for none.  [default: 9464]")
 @click.option(
     "--lateness",
@@ -74,7 +83,11 @@ def stream_config(given: dict[str, Any]) -> Config:
 @click.option("--until-end", is_flag=True, help="Read to the present end offsets, flush and exit.")
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
 def command(
-    model: str, runner: str | None, until_end: bool, beam_options: tuple[str, ...], **given: Any
+    model: tuple[str, ...],
+    runner: str | None,
+    until_end: bool,
+    beam_options: tuple[str, ...],
+    **given: Any,
 ) -> None:
     """Fill the gaps in a Kafka topic, and publish windows with forecasts.
 
@@ -110,7 +123,7 @@ class _KafkaThrottle(logging.Filter):
         return True
 
 
-def _run_embedded(path: str, config: Config, until_end: bool) -> None:
+def _run_embedded(models: tuple[str, ...], config: Config, until_end: bool) -> None:
     stop = threading.Event()
 
     def on_signal(number: int, _: object) -> None:
@@ -122,4 +135,4 @@ def _run_embedded(path: str, config: Config, until_end: bool) -> None:
 
     from dts_stream.stream.worker import run_worker
 
-    run_worker(path, config, until_end, stop)
+    run_worker(models, config, until_end, stop)

@@ -8,6 +8,7 @@ import msgspec
 from dts_stream.config.base import Section
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.config.faults import find_fault
+from dts_stream.config.fleet import FleetConfig
 from dts_stream.config.metrics import MetricsConfig
 from dts_stream.config.model import ModelConfig
 from dts_stream.config.stream import InputConfig, KafkaConfig, LimitsConfig, OutputConfig
@@ -19,6 +20,7 @@ class Config(Section, frozen=True):
     windows: WindowConfig = WindowConfig()
     channels: dict[str, ChannelConfig] = msgspec.field(default_factory=dict)
     model: ModelConfig = ModelConfig()
+    fleet: FleetConfig = msgspec.field(default_factory=FleetConfig)
     input: InputConfig = msgspec.field(default_factory=InputConfig)
     output: OutputConfig = msgspec.field(default_factory=OutputConfig)
     kafka: KafkaConfig = msgspec.field(default_factory=KafkaConfig)

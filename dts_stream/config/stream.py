@@ -35,7 +35,7 @@ class InputConfig(Section, frozen=True):
     max_ahead_s: Seconds = 86_400
 
     def __post_init__(self) -> None:
-        _check_topic(self.topic)
+        check_topic(self.topic)
         if bool(self.quality) != bool(self.good_quality):
             raise DtsError("quality and good_quality go together: set both or neither")
         for channel, (low, high) in self.valid.items():
@@ -70,8 +70,8 @@ class OutputConfig(Section, frozen=True):
     coalesce_s: Seconds = 1.0
 
     def __post_init__(self) -> None:
-        _check_topic(self.topic)
-        _check_topic(self.dead_letter_topic)
+        check_topic(self.topic)
+        check_topic(self.dead_letter_topic)
 
 
 class Secret(Section, frozen=True):
@@ -105,7 +105,7 @@ class KafkaConfig(Section, frozen=True):
         if not self.group:
             raise DtsError("group is empty, but must name a consumer group")
         if self.state_topic:
-            _check_topic(self.state_topic)
+            check_topic(self.state_topic)
         sasl, login = "SASL" in self.security_protocol, (self.username, self.password)
         if sasl and not all(login):
             raise DtsError(f"{self.security_protocol} needs a username and a password")
@@ -119,6 +119,8 @@ class LimitsConfig(Section, frozen=True):
     message_bytes: Count = 1_000_000
     nesting: Annotated[int, Meta(ge=3, le=200)] = 32
     channels: Count = 4096
+    series_channels: Count = 2048
+    kinds: Count = 1000
     series: Count = 200_000
     series_bytes: Count = 1024
     memory_mb: Count = 2000
@@ -126,6 +128,6 @@ class LimitsConfig(Section, frozen=True):
     expire_s: Seconds | None = None
 
 
-def _check_topic(name: str) -> None:
+def check_topic(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name) or name in (".", ".."):
         raise DtsError(f"the topic {name!r} must be 1 to 249 letters, digits, '.', '_' or '-'")

@@ -68,3 +68,8 @@ def _steps(length: Length, step_ms: int) -> int:
         )
     steps, amount, unit = match.groups()
     return min(int(steps) if steps else Fraction(amount) * _UNIT_MS[unit] // step_ms, _ENDLESS)
+
+
+def duration_ms(text: str) -> int:
+    """0 for what is no duration."""
+    return _steps(text, 1) if (match := _LENGTH.fullmatch(text)) and match[2] else 0

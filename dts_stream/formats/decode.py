@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, time
+from functools import lru_cache
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -14,9 +15,10 @@ from dts_stream.config import Config
 from dts_stream.config.stream import RECORD_TIME
 from dts_stream.errors import DtsError
 from dts_stream.formats.documents import BAD_QUALITY, Reader
+from dts_stream.formats.fields import FieldReader
 from dts_stream.formats.times import Refused, parse_time
 from dts_stream.formats.values import EXACT_INTEGERS, ValueRules, is_rounded
-from dts_stream.windows.readings import Readings
+from dts_stream.windows.readings import Fields, Readings
 
 _LAST_MS = 190_000_000_000_000  # in 7990, which leaves room for any window's date
 
@@ -39,14 +41,10 @@ class Decoded(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, config: Config, channels: Sequence[str]) -> None:
+    """`channels` get columns. With `discover`, `input.fields` names all the channels, if any."""
+
+    def __init__(self, config: Config, channels: Sequence[str], discover: bool = False) -> None:
         source = config.input
-        for name, key in source.named_channels().items():
-            if name not in channels:
-                raise DtsError(
-                    f"input.{key} names the channel {name!r}, but the model has "
-                    f"{', '.join(channels)}"
-                )
         if len(channels) > config.limits.channels:
             raise DtsError(f"the model has {len(channels)} channels; raise limits.channels")
         self._reader, self._channels = Reader(config, channels), len(channels)
@@ -54,6 +52,9 @@ class Decoder:
         self._floor_ms = datetime.combine(source.time_floor, time(), UTC).timestamp() * 1000
         self._ahead_ms = source.max_ahead_s * 1000
         self._rules, self._stamped = ValueRules(source, channels), source.time == RECORD_TIME
+        self._others = FieldReader(config, channels, self._reader.reserved, discover)
+        chooses = config.fleet.include != ("*",) or config.fleet.exclude
+        self._takes = lru_cache(1 << 18)(config.fleet.takes) if chooses else None
         self.nothing = self.decode([], 0).readings
 
     def decode(self, records: Sequence[Record], now_ms: float) -> Decoded:
@@ -62,6 +63,7 @@ class Decoder:
         series: list[str] = []
         columns: list[int] = []
         cells: list[Any] = []
+        extras: list[Fields | None] = []
         for index, record in enumerate(records):
             try:
                 documents = reader.documents(record.value)
@@ -74,9 +76,12 @@ class Decoder:
             for document in documents:
                 try:
                     document = reader.fields(document)
-                    if (row := reader.cells(document)) is None:
-                        gaps["unknown_channel"] += 1
+                    name = reader.series(document, record.key)
+                    if self._takes and not self._takes(name):
+                        gaps["excluded"] += 1
                         continue
+                    row = reader.cells(document) if self._channels else ()
+                    others = self._others.extras(document, gaps)
                     if not self._stamped:
                         raw = reader.time(document)
                         time_ms = parse_time(raw, self._unit, self._zone, record_ms)
@@ -86,22 +91,27 @@ class Decoder:
                         raise Refused("before_floor")
                     if time_ms > record_ms + self._ahead_ms or time_ms > _LAST_MS:
                         raise Refused("future")
-                    series.append(reader.series(document, record.key))
                 except Refused as refusal:
                     refused.setdefault(index, refusal.args[0])
                     continue
+                if self._others.inexact:
+                    self._others.inexact, refused[index] = False, "inexact_integer"
+                series.append(name)
+                extras.append(others)
                 columns += time_ms, index, record_ms
                 cells += row
         times, origin, sent_ms = np.array(columns, np.int64).reshape(-1, 3).T
-        values = self._values(cells, gaps)
+        values = self._values(cells, len(series), gaps)
+        self._others.apply_rules(extras, gaps)
         # An integer that float64 would round cannot come out as it went in.
         for cell in np.flatnonzero(np.abs(values) >= EXACT_INTEGERS).tolist():
             if is_rounded(cells[cell], float(values.flat[cell])):
                 values.flat[cell] = np.nan
                 refused.setdefault(int(origin[cell // self._channels]), "inexact_integer")
-        return Decoded(Readings(series, times, values, origin, sent_ms), refused, +gaps)
+        readings = Readings(series, times, values, origin, sent_ms, extras if any(extras) else None)
+        return Decoded(readings, refused, +gaps)
 
-    def _values(self, cells: list[Any], gaps: Counter[str]) -> np.ndarray:
+    def _values(self, cells: list[Any], rows: int, gaps: Counter[str]) -> np.ndarray:
         values = None
         # Given text or lists, NumPy would size every cell by the largest.
         if set(map(type, cells)) <= {float, int, bool, type(None)}:
@@ -109,7 +119,7 @@ class Decoder:
                 values = np.array(cells, np.float64)
         if values is None:
             values = np.array([_number(cell, gaps) for cell in cells], np.float64)
-        values = values.reshape(-1, self._channels)
+        values = values.reshape(rows, self._channels)
         self._rules.apply(values, gaps)
         return values
 

@@ -1,8 +1,7 @@
 """Find the series, time and channels in a message, in each input format."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -16,7 +15,6 @@ from dts_stream.formats.values import STATE_WORDS, is_bad_quality
 BAD_QUALITY = object()  # stands in for a value whose quality code is not a good one
 
 _TEXT = bytes, str
-_DECIMAL = re.compile(r"-?[0-9]++\.[0-9]++")
 _decode_json = msgspec.json.Decoder().decode
 
 
@@ -30,7 +28,7 @@ class Reader:
         paths = paths or ("tags.series" if self._metrics else "series",)
         time = source.time or ("timestamp" if self._metrics else "time")
         self._series, self.time = [getter(path) for path in paths], getter(time)
-        self._reserved = {*paths, time, source.quality}
+        self.reserved = {*paths, time, source.quality}
         self._names = [source.fields.get(channel, channel) for channel in channels]
         self._fields = [getter(name) for name in self._names]
         self._flat = not any("." in name for name in self._names)
@@ -90,23 +88,20 @@ class Reader:
             raise Refused("bad_series")
         return name
 
-    def cells(self, document: Any) -> list[Any] | None:
-        """The raw value of each channel. None if the document is about other channels only."""
+    def cells(self, document: Any) -> list[Any]:
+        """The raw value of each channel."""
         if self._input.format == "narrow":
             if type(tag := self._tag(document)) not in (str, int):
                 raise Refused("no_tag")
-            if (column := self._column.get(str(tag))) is None:
-                return None
             cells: list[Any] = [None] * len(self._names)
-            cells[column] = self._value(document)
+            if (column := self._column.get(str(tag))) is not None:
+                cells[column] = self._value(document)
         else:
             fields = document["fields"] if self._metrics else document
             if self._flat:
                 cells = list(map(fields.get, self._names))
             else:
                 cells = [find(fields) for find in self._fields]
-            if self._metrics and not any(name in fields for name in self._names):
-                return None
         for column in self._states:
             if type(word := cells[column]) is str:
                 cells[column] = STATE_WORDS.get(word.strip().lower(), word)
@@ -115,17 +110,6 @@ class Reader:
                 if cells[column] is not None and is_bad_quality(find(document), self._input):
                     cells[column] = BAD_QUALITY
         return cells
-
-    def channels(self, document: Any) -> list[str]:
-        """The names under which the document has numbers, for when no model names the channels."""
-        if self._input.format == "narrow":
-            tag = self._tag(document)
-            numeric = type(tag) in (str, int) and _is_number(self._value(document))
-            return [str(tag)] if numeric else []
-        names = list(_numbers(document["fields"] if self._metrics else document))
-        codes = set(map(self._input.quality_path, names)) if self._input.quality else set()
-        codes |= {code.removeprefix("fields.") for code in codes if self._metrics}
-        return [name for name in names if name not in self._reserved and name not in codes]
 
     def _json(self, payload: Any) -> Any:
         try:
@@ -147,20 +131,6 @@ class Reader:
             if level:
                 raise Refused("too_deep")
         return found
-
-
-def _numbers(fields: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in fields.items():
-        if type(value) is dict:
-            yield from _numbers(value, f"{prefix}{name}.")
-        elif _is_number(value):
-            yield prefix + name
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) or (
-        type(value) is str and bool(_DECIMAL.fullmatch(value))
-    )
 
 
 def _nests(value: object) -> bool:

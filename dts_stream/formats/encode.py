@@ -72,7 +72,9 @@ class Encoder(NamedTuple):
         """One flat message for each step, with the columns of the output table."""
         columns = _columns(filled.estimate, filled.flags) | {"suspect": filled.suspect.mT}
         suffixes = [{"values": "", "flags": "__flag"}.get(name, f"__{name}") for name in columns]
-        names = [channel + suffix for channel in self.channels for suffix in suffixes]
+        # A discovered channel may have the name of one of a row's own fields.
+        plain = (f"{name}__value" if name in ROW_FIELDS else name for name in self.channels)
+        names = [channel + suffix for channel in plain for suffix in suffixes]
         for row, heading in enumerate(ready.headings):
             cells = [column[row].tolist() for column in columns.values()]
             by_name = [values for channel in zip(*cells, strict=True) for values in channel]
@@ -114,7 +116,7 @@ def split(message: Message, most: int) -> Iterator[Message]:
     for first in range(0, len(names), most):
         part, chosen = dict(window), names[first : first + most]
         if first:
-            part["id"] = f"{window['series']}/{window['start']}#{chosen[0]}"
+            part["id"] = f"{window['id']}#{chosen[0]}"
         part["channels"] = {name: window["channels"][name] for name in chosen}
         if ahead := window.get("forecast"):
             kept = {name: ahead["channels"][name] for name in chosen if name in ahead["channels"]}
@@ -124,7 +126,9 @@ def split(message: Message, most: int) -> Iterator[Message]:
 
 def _identity(heading: Heading, time: str, failed: bool) -> dict[str, Any]:
     series, revision = heading.series, heading.revision - failed
-    return {"schema": SCHEMA, "id": f"{series}/{time}", "revision": revision, "series": series}
+    # Windows of two rates may begin at the same time.
+    name = f"{series}/{time}@{heading.era}" if heading.era else f"{series}/{time}"
+    return {"schema": SCHEMA, "id": name, "revision": revision, "series": series}
 
 
 def _columns(estimate: Estimate, flags: np.ndarray | None = None) -> dict[str, np.ndarray]:

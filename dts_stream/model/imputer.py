@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import safetensors.torch
 import torch
@@ -110,6 +111,10 @@ class Imputer:
 
     def save(self, path: str | Path) -> None:
         folder.write_folder(path, self.info, self._weights())
+
+    def files(self) -> tuple[bytes, bytes]:
+        """The contents of its folder: the description, and the weights."""
+        return msgspec.json.encode(self.info), self._weights()
 
     def climate(self, channel: int) -> Climate:
         """What is known in the long run of this channel's group."""

@@ -1,18 +1,20 @@
 """The live self-audit: hide measured values in a few windows, fill them, and score the fills."""
 
+import math
 import threading
 import time
 import zlib
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from dts_stream.filling import Flag, MaxGap, fill_spans
 from dts_stream.model.kinds import nearest_turn
 from dts_stream.monitoring import metrics
-from dts_stream.windows.batch import Layout, Spans
+from dts_stream.windows.batch import Spans
 from dts_stream.windows.gaps import straight_line
 
 if TYPE_CHECKING:
@@ -21,47 +23,90 @@ if TYPE_CHECKING:
 GAP_STEPS = (1, 2, 4, 8, 16)
 BATCH_WINDOWS = 32
 BATCH_WAIT_S = 10.0
+_KEPT = 0.75  # of the recent error's sums, at each batch: it rests on about 128 windows
+_SETTLED = 3  # batches, before which the recent error is mostly chance
+
+
+class Scores(NamedTuple):
+    """Each is (channel,). Errors are sums, in units of each span's spread."""
+
+    hidden: np.ndarray
+    covered: np.ndarray
+    error: np.ndarray
+    linear: np.ndarray
 
 
 @dataclass
-class _Waiting:
+class _Account:
     """A model call costs about as much for one window as for many, so the chosen ones gather."""
 
+    model: str = ""
     windows: list[tuple[int, np.ndarray, int]] = field(default_factory=list)
-    deadline: float = -np.inf
+    deadline: float = -math.inf
+    batches: int = 0
+    error: float = 0.0
+    linear: float = 0.0
+    news: bool = False
 
 
-_waiting: defaultdict[tuple[str, Layout], _Waiting] = defaultdict(_Waiting)
-_lock = threading.Lock()
+class Auditor:
+    """Keeps an account for each kind of device."""
 
+    def __init__(self, share: float) -> None:
+        self._share, self._lock = share, threading.Lock()
+        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
 
-def audit(model: "Imputer", spans: Spans, max_gap: MaxGap, share: float) -> None:
-    """Score a share of the windows, on copies. A window's own content decides if it is one.
+    def audit(self, kind: str, model: "Imputer", spans: Spans, max_gap: MaxGap) -> None:
+        """Score a share of the windows, on copies. A window's own content decides if it is one.
 
-    A small fleet would take weeks to give a verdict that way, so a batch that has not filled
-    in `BATCH_WAIT_S` is topped up with other windows.
-    """
-    if not share or not len(spans):
-        return
-    starts, own, now = spans.start.tolist(), spans.values[:, spans.layout.own], time.monotonic()
-    digests = [zlib.crc32(own[row].tobytes(), start % 2**32) for row, start in enumerate(starts)]
-    count = sum(digest < share * 2**32 for digest in digests)
-    with _lock:
-        waiting = _waiting[model.info.id, spans.layout]
-        overdue = now >= waiting.deadline
-        if overdue:
-            count = max(count, BATCH_WINDOWS - len(waiting.windows))
-        for row in np.argsort(digests)[:count]:
-            waiting.windows.append((starts[row], spans.values[row].copy(), digests[row]))
-        if not overdue and len(waiting.windows) < BATCH_WINDOWS:
+        A small fleet would take weeks to give a verdict that way, so a batch that has not filled
+        in `BATCH_WAIT_S` is topped up with other windows.
+        """
+        if not self._share or not len(spans):
             return
-        firsts, copies, seeds = zip(*waiting.windows, strict=True)
-        waiting.windows, waiting.deadline = [], now + BATCH_WAIT_S
-    with metrics.stage("audit"):
-        _score(model, Spans(spans.layout, np.array(firsts), np.stack(copies)), seeds, max_gap)
+        starts, own, now = spans.start.tolist(), spans.values[:, spans.layout.own], time.monotonic()
+        digests = [zlib.crc32(own[row].tobytes(), at % 2**32) for row, at in enumerate(starts)]
+        count = sum(digest < self._share * 2**32 for digest in digests)
+        with self._lock:
+            if (account := self._accounts[kind]).model != model.info.id:
+                account = self._accounts[kind] = _Account(model.info.id)
+            if overdue := now >= account.deadline:
+                count = max(count, BATCH_WINDOWS - len(account.windows))
+            for row in np.argsort(digests)[:count]:
+                account.windows.append((starts[row], spans.values[row].copy(), digests[row]))
+            if not overdue and len(account.windows) < BATCH_WINDOWS:
+                return
+            firsts, copies, seeds = zip(*account.windows, strict=True)
+            account.windows, account.deadline = [], now + BATCH_WAIT_S
+        with metrics.stage("audit"):
+            scores = score(
+                model, Spans(spans.layout, np.array(firsts), np.stack(copies)), seeds, max_gap
+            )
+        for channel, *sums in zip(model.info.channels, *(s.tolist() for s in scores), strict=True):
+            metrics.audited(kind, channel, *sums)
+        account.error = _KEPT * account.error + scores.error.sum()
+        account.linear = _KEPT * account.linear + scores.linear.sum()
+        account.batches, account.news = account.batches + 1, True
+
+    def recent_error(self, kind: str) -> float:
+        """The serving model's, as a share of a straight line's. NaN until there is enough of it."""
+        account = self._accounts.get(kind)
+        sure = account and account.batches >= _SETTLED and account.linear
+        return account.error / account.linear if account and sure else math.nan
+
+    def news(self) -> dict[str, float]:
+        """The recent errors that have changed since the last call."""
+        with self._lock:
+            changed = {
+                kind: each for kind, each in self._accounts.items() if each.news and each.linear
+            }
+            for account in changed.values():
+                account.news = False
+        return {kind: float(each.error / each.linear) for kind, each in changed.items()}
 
 
-def _score(model: "Imputer", spans: Spans, seeds: tuple[int, ...], max_gap: MaxGap) -> None:
+def score(model: "Imputer", spans: Spans, seeds: Iterable[int], max_gap: MaxGap) -> Scores:
+    """Hide a gap in each window, drawn by its seed."""
     own, truth = spans.layout.own, spans.values[:, spans.layout.own]
     hidden = np.stack([_gap(seed, *truth.shape[1:]) for seed in seeds]) & ~np.isnan(truth)
     values = spans.values.copy()
@@ -77,9 +122,8 @@ def _score(model: "Imputer", spans: Spans, seeds: tuple[int, ...], max_gap: MaxG
         ours, line = np.abs(guesses - truths) / spread
         scored = hidden & moves[:, None] & (filled.flags == Flag.IMPUTED) & np.isfinite(ours + line)
     inside = (estimate.lo <= truths[0]) & (truths[0] <= estimate.hi)
-    totals = [np.where(scored, cells, 0).sum(axis=(0, 1)) for cells in (1, inside, ours, line)]
-    for channel, *sums in zip(model.info.channels, *(t.tolist() for t in totals), strict=True):
-        metrics.audited(channel, *sums)
+    sums = (np.where(scored, cells, 0).sum(axis=(0, 1)) for cells in (1, inside, ours, line))
+    return Scores(*sums)
 
 
 def _gap(seed: int, window: int, channels: int) -> np.ndarray:

@@ -14,7 +14,8 @@ from dts_stream.filling import FLAG_NAMES, Filled, Forecast
 
 Stage = Literal["decode", "window", "model", "encode", "publish", "audit"]
 
-MAX_REASONS = 32
+MAX_REASONS, MAX_KINDS, MAX_AUDITED = 32, 64, 1024  # label values; any more count as "other"
+_AUDITED = "kind", "channel"
 LEVEL_EXPIRY_S = 120.0
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -50,6 +51,8 @@ class _Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self.reasons: set[str] = set()
+        self.serving: dict[str, tuple[str, str]] = {}  # by kind, the model and its device
+        self.channels: set[tuple[str, str]] = set()
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, labels, "dts", registry=registry)
@@ -79,19 +82,25 @@ class _Metrics:
         self.polled = gauge("poll_timestamp_seconds", "When the reader last reported its lag.")
         series = gauge("series", "Series held in state.", "state")
         self.live, self.silent = _Level(series.labels("live")), _Level(series.labels("silent"))
-        self.model = gauge("model_info", "The model in use.", "model", "device")
+        self.model = gauge("model_info", "The model in use.", "kind", "model", "device")
+        self.swaps = counter("model_swaps", "New versions of a model.", "result")
+        self.refits = counter("refits", "Candidates fitted to a kind's readings.", "result")
         gauge("heartbeat_timestamp_seconds", "When these numbers were read.").set_function(
             time.time
         )
-        self.hidden = counter("audit_values", "Measured values hidden and refilled.", "channel")
-        self.covered = counter("audit_covered", "Those inside their 90% interval.", "channel")
-        self.error = counter("audit_error", "Their scaled absolute error.", "channel", "method")
+        self.hidden = counter("audit_values", "Measured values hidden and refilled.", *_AUDITED)
+        self.covered = counter("audit_covered", "Those inside their 90% interval.", *_AUDITED)
+        self.error = counter("audit_error", "Their scaled absolute error.", *_AUDITED, "method")
 
         # A rate misses the first rise of a series that did not start at zero.
         for flag in FLAG_NAMES:
             self.values.labels(flag)
         for name in get_args(Stage):
             self.stage.labels(name)
+        for result in ("served", "refused"):
+            self.swaps.labels(result)
+        for result in ("won", "lost", "failed"):
+            self.refits.labels(result)
         self.dead.labels("other")
         self.rejected.labels("other")
 
@@ -119,11 +128,23 @@ def stage(name: Stage) -> AbstractContextManager[object]:
     return _run.stage.labels(name).time()
 
 
-def model(model_id: str, device: str, channels: Iterable[str]) -> None:
-    """Name the model, and start its channels' audit counters at zero."""
-    _run.model.labels(model_id, device).set(1)
+def model(kind: str, model_id: str, device: str, channels: Iterable[str]) -> None:
+    """Name a kind's model, and start its channels' audit counters at zero."""
+    if before := _run.serving.get(kind):
+        _run.model.remove(kind, *before)
+    if before or len(_run.serving) < MAX_KINDS:
+        _run.serving[kind] = model_id, device
+        _run.model.labels(kind, model_id, device).set(1)
     for channel in channels:
-        audited(channel, 0, 0, 0, 0)
+        audited(kind, channel, 0, 0, 0, 0)
+
+
+def swap(result: Literal["served", "refused"]) -> None:
+    _run.swaps.labels(result).inc()
+
+
+def refit(result: Literal["won", "lost", "failed"]) -> None:
+    _run.refits.labels(result).inc()
 
 
 def consumed(messages: int, readings: int) -> None:
@@ -184,11 +205,15 @@ def latency(seconds: np.ndarray | list[float]) -> None:
     _observe(_run.latency, np.maximum(seconds, 0.0))
 
 
-def audited(channel: str, hidden: int, covered: int, model: float, linear: float) -> None:
-    _run.hidden.labels(channel).inc(hidden)
-    _run.covered.labels(channel).inc(covered)
-    _run.error.labels(channel, "model").inc(model)
-    _run.error.labels(channel, "linear").inc(linear)
+def audited(kind: str, channel: str, hidden: int, covered: int, model: float, line: float) -> None:
+    labels = kind if kind in _run.serving else "other", channel
+    if labels[0] != "other" and len(_run.channels) < MAX_AUDITED:
+        _run.channels.add(labels)
+    labels = labels if labels in _run.channels else (labels[0], "other")
+    _run.hidden.labels(*labels).inc(hidden)
+    _run.covered.labels(*labels).inc(covered)
+    _run.error.labels(*labels, "model").inc(model)
+    _run.error.labels(*labels, "linear").inc(line)
 
 
 def _observe(histogram: Histogram, values: np.ndarray) -> None:

@@ -5,24 +5,26 @@ reads at most twice what is in memory, however long the job has run.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 
 import msgspec
 import numpy as np
 
 from dts_stream.state.packing import pack, unpack
+from dts_stream.state.refitting import refit
 from dts_stream.windows import pages
 from dts_stream.windows.clock import Clock
+from dts_stream.windows.newcomer import Newcomer
 from dts_stream.windows.pages import Ref
 from dts_stream.windows.readings import Schema
-from dts_stream.windows.rows import EARLY, TARDY, Rows, join
-from dts_stream.windows.rules import NEVER, PAGE
-from dts_stream.windows.track import UNCHANGED, Head, Track
+from dts_stream.windows.rows import Rows, join
+from dts_stream.windows.rules import NEVER
+from dts_stream.windows.track import UNCHANGED, Head, Track, series_of
 from dts_stream.windows.windower import Windower
 
 ENTRY_BYTES = 2 << 20  # so that a snapshot is never held whole beside the state itself
 LEAST_SPARE_BYTES = 1 << 20
 MOST_CHANGES = 200  # entries, as each save lists them all
+_HEAD_BYTES = 100
 
 
 class Journal(msgspec.Struct):
@@ -47,24 +49,25 @@ class _Series(msgspec.Struct, array_like=True, gc=False):
 class _Entry(msgspec.Struct, array_like=True):
     schemas: list[Schema]
     series: dict[str, _Series | None]
+    newcomers: dict[str, Newcomer] = {}
     retries: list[tuple[str, int, int, float]] | None = None
 
 
 def save(windower: Windower, before: Journal) -> Journal:
-    """Write what has changed. Entries that are no longer needed join the fleet's garbage."""
-    fleet = windower.fleet
-    fleet.tidy()
+    """Write what has changed. Entries that are no longer needed join the roster's garbage."""
+    roster = windower.roster
+    roster.tidy()
     whole = before.spare_bytes <= 0 or before.spare_entries <= 0
-    names = [*fleet.active, *fleet.expired, *fleet.gone] if whole else list(fleet.changed)
-    fleet.changed.clear()
+    names = [*dict(roster.tracks()), *roster.newcomers] if whole else list(roster.changed)
+    roster.changed.clear()
     refs, size = [], 0
     if names or windower.retries:
         for blob in _entries(windower, names, whole):
-            refs += fleet.store.put([blob])
+            refs += roster.store.put([blob])
             size += len(blob)
-    clock, window = msgspec.structs.replace(fleet.clock), windower.rules.layout.window
+    clock, window = msgspec.structs.replace(roster.clock), windower.window
     if whole:
-        fleet.garbage += before.entries
+        roster.garbage += before.entries
         return Journal(refs, max(size, LEAST_SPARE_BYTES), MOST_CHANGES, clock, window)
     spare = before.spare_bytes - size, before.spare_entries - len(refs)
     return Journal(before.entries + refs, *spare, clock, window)
@@ -72,59 +75,57 @@ def save(windower: Windower, before: Journal) -> Journal:
 
 def restore(windower: Windower, journal: Journal, wanted: Callable[[str], bool]) -> bool:
     """Add the journal's wanted series. Returns whether further saves may be appended to it."""
-    fleet, tracks, due = windower.fleet, dict[str, Track](), dict[str, bool]()
+    roster, as_saved = windower.roster, journal.window == windower.window
+    found: dict[str, tuple[Track | Newcomer, bool]] = {}
     retries: list[tuple[str, int, int, float]] = []
     for ref in journal.entries:
-        entry = unpack(fleet.store.get(ref), _Entry)
-        schemas = [_shared(schema) for schema in entry.schemas]
+        entry = unpack(roster.store.get(ref), _Entry)
         retries = retries if entry.retries is None else entry.retries
-        for name, saved in entry.series.items():
-            track = tracks.pop(name, None)
-            if saved and wanted(name):
-                tracks[name], due[name] = _apply(track, saved, schemas[saved.schema]), saved.due
-    as_saved = journal.window == windower.rules.layout.window
-    later_ms = fleet.clock.silence_ms - journal.clock.silence_ms
-    for name, track in sorted(tracks.items(), key=lambda item: item[1].head.expired_ms or 0):
-        track.head.moved_ms += later_ms
-        track.head.wake_ms += later_ms
-        if track.schema.step_ms != windower.schema.step_ms:
-            _regrid(windower, name, track, journal.window)
-            as_saved = False
+        found |= {key: (each, False) for key, each in entry.newcomers.items() if wanted(key)}
+        for key, saved in entry.series.items():
+            before, _ = found.pop(key, (None, False))
+            if saved and wanted(series_of(key, saved.head)):
+                track = before if isinstance(before, Track) else None
+                found[key] = _apply(track, saved, entry.schemas[saved.schema]), saved.due
+    later_ms = roster.clock.silence_ms - journal.clock.silence_ms
+    for key, (each, due) in sorted(found.items(), key=lambda item: _expired_ms(item[1][0])):
+        if isinstance(each, Newcomer):
+            each.moved_ms += later_ms
+            roster.newcomers[key] = each
             continue
-        as_saved &= _fit(windower, track, journal.window)
-        fleet.place(name, track)
-        if name in fleet.active and (due[name] or journal.window != windower.rules.layout.window):
-            windower.closing[name] = fleet.clock.now_ms
-    if journal.window == windower.rules.layout.window:
-        windower.retries |= {(s, window): (n, at) for s, window, n, at in retries if s in tracks}
+        each.head.moved_ms += later_ms
+        each.head.wake_ms += later_ms
+        as_saved &= not (changed := refit(windower, key, each, journal.window))
+        if key in roster.active and (due or changed):
+            roster.closing[key] = roster.clock.now_ms
+    if journal.window == windower.window:
+        windower.retries |= {(k, window): (n, at) for k, window, n, at in retries if k in found}
     return as_saved and not later_ms
 
 
-@lru_cache(maxsize=1024)
-def _shared(schema: Schema) -> Schema:
-    """One object for all the series that have this schema."""
-    return schema
+def _expired_ms(series: Track | Newcomer) -> float:
+    return (isinstance(series, Track) and series.head.expired_ms) or 0
 
 
-def _entries(windower: Windower, names: Iterable[str], whole: bool) -> Iterator[bytes]:
-    schemas: dict[Schema, int] = {}
-    series: dict[str, _Series | None] = {}
-    size, schema, number = 0, None, 0
-    for name in names:
-        series[name] = None
-        if not (track := windower.fleet.find(name)):
-            continue
-        if track.schema is not schema:
-            schema, number = track.schema, schemas.setdefault(track.schema, len(schemas))
-        due = name in windower.closing or name in windower.revising
-        series[name] = saved = _describe(track, number, due, whole)
-        if (
-            size := size + len(saved.log) + len(saved.rows) + len(saved.index or b"")
-        ) > ENTRY_BYTES:
-            yield pack(_Entry(list(schemas), series))
-            series, size = {}, 0
-    retries = [(*name, *when) for name, when in windower.retries.items()]
-    yield pack(_Entry(list(schemas), series, retries))
+def _entries(windower: Windower, keys: Iterable[str], whole: bool) -> Iterator[bytes]:
+    roster, entry, numbers, size = windower.roster, _Entry([], {}), dict[int, int](), 0
+    for key in keys:
+        if newcomer := roster.newcomers.get(key):
+            entry.newcomers[key] = newcomer
+            size += 16 * sum(newcomer.counts.values())
+        elif track := roster.find(key):
+            if (number := numbers.setdefault(id(track.schema), len(numbers))) == len(entry.schemas):
+                entry.schemas.append(track.schema)
+            due = key in roster.closing or key in roster.revising
+            entry.series[key] = saved = _describe(track, number, due, whole)
+            size += _HEAD_BYTES + len(saved.log) + len(saved.rows) + len(saved.index or b"")
+        else:
+            entry.series[key] = None
+        if size > ENTRY_BYTES:
+            yield pack(entry)
+            entry, numbers, size = _Entry([], {}), {}, 0
+    entry.retries = [(*name, *when) for name, when in windower.retries.items()]
+    yield pack(entry)
 
 
 def _describe(track: Track, schema: int, due: bool, whole: bool) -> _Series:
@@ -148,40 +149,3 @@ def _apply(track: Track | None, saved: _Series, schema: Schema) -> Track:
         track.index = np.frombuffer(saved.index, pages.INDEX)
         track.shed()
     return track
-
-
-def _fit(windower: Windower, track: Track, window: int) -> bool:
-    """Suit a series to the present channels and window. Returns whether it was so already."""
-    rules, head, schema = windower.rules, track.head, windower.schema
-    if track.schema == schema:
-        track.schema = schema
-    elif new := tuple(name for name in schema.channels if name not in set(track.schema.channels)):
-        track.widen(_shared(Schema(schema.step_ms, track.schema.channels + new)))
-    if window != rules.layout.window:
-        # The windows that had yet to go out, and those in memory, go out at the new length.
-        runs = [(old * window, (old + 1) * window - 1) for old in head.pending]
-        runs += [(step, step) for step in track.rows.step.tolist()]
-        head.pending, head.through = {w for run in runs for w in rules.seeing(*run)}, NEVER
-    track.settle(rules)
-    return track.changed_from == UNCHANGED
-
-
-def _regrid(windower: Windower, name: str, track: Track, window: int) -> None:
-    """Begin the series anew on another step, from the readings in memory or yet to go out."""
-    unsent = (range(old * window, (old + 1) * window) for old in track.head.pending)
-    windower.fleet.thaw(track, {step // PAGE for steps in unsent for step in steps})
-    old_ms, new_ms, rows = track.schema.step_ms, windower.schema.step_ms, track.rows
-    fleet, schema = windower.fleet, _shared(track.schema._replace(step_ms=new_ms))
-    fleet.garbage += pages.refs(track.index)
-    time_ms = rows.step * old_ms + (track.head.phase_ms or 0) + rows.offset_ms
-    doubts = rows.rank.min(axis=1) & (EARLY | TARDY)
-    log = np.column_stack([time_ms, doubts, rows.values.view(np.int64)]).tobytes() + track.log
-    if not log:
-        return
-    head = Head(track.head.front * old_ms // new_ms, fleet.clock.silence_ms)
-    if len(behind := track.index["page"][track.index["page"] * PAGE < track.head.front]):
-        head.sealed = [NEVER, (int(behind[-1]) + 1) * PAGE * old_ms // new_ms]
-    track = Track(schema, head, Rows.empty(rows.channels), bytearray(log))
-    _fit(windower, track, windower.rules.layout.window)
-    fleet.place(name, track)
-    windower.closing[name] = fleet.clock.now_ms

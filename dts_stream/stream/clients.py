@@ -136,15 +136,17 @@ def check_topics(
     write: Iterable[str] = (),
     compact: str = "",
     wait: threading.Event | None = None,
+    settings: dict[str, str] | None = None,
 ) -> None:
     """Reach the broker and see that the topics exist, or fail with one line.
 
-    The topics to `write` are created if they are absent, as is the one to `compact`. Given
-    `wait`, one to `read` is waited for until that is set: a service may start before its input.
+    The topics to `write` are created if they are absent, as is the one to `compact`, with these
+    `settings`. Given `wait`, one to `read` is waited for until that is set: a service may start
+    before its input.
     """
     wanted: dict[str, Any] = {topic: {} for topic in write}
     if compact:
-        wanted[compact] = {"num_partitions": 1, "configs": STATE_SETTINGS}
+        wanted[compact] = {"num_partitions": 1, "configs": STATE_SETTINGS | (settings or {})}
     with explained(config), closing(admin(config)) as client:
         present = set(client.list_topics())
         for topic in wanted.keys() - present:

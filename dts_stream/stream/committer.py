@@ -26,6 +26,12 @@ class Committer(msgspec.Struct):
     ripe: list[Ref] = []
 
     def offer(self, root: Root) -> None:
+        if any(other.run != root.run for other in self.roots.values()):
+            self.roots, self.fresh, self.ripe = (
+                {},
+                set(),
+                [],
+            )  # they came with another job's savepoint
         roots = [root, *filter(None, [self.roots.get(root.shard)])]
         newest = max(roots, key=lambda each: each.number)
         if len({each.seen for each in roots}) > 1:

@@ -4,17 +4,16 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 
+import numpy as np
 import pandas as pd
 
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.formats.decode import Decoder, Record
-from dts_stream.formats.documents import Reader
-from dts_stream.formats.times import Refused
 from dts_stream.stream import clients
-from dts_stream.stream.source import read_topic
+from dts_stream.stream.source import BATCH_RECORDS, read_topic
+from dts_stream.stream.steps import check_named
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +33,10 @@ def read_history(config: Config) -> pd.DataFrame:
         raise DtsError(f"the topic {topic} has no numbers in the {config.input.format} format")
     if clash := {"series", "time"} & set(channels):
         raise DtsError(f"a channel is named {min(clash)!r}; rename it in [input.fields]")
+    check_named(config, channels)
     records = records[-(MAX_CELLS // len(channels)) :]
     readings, refused, _ = Decoder(config, channels).decode(records, time.time() * 1000)
+    readings = readings.take(np.flatnonzero(~np.isnan(readings.values).all(axis=1)))
     reasons = ", ".join(f"{count:,} {why}" for why, count in Counter(refused.values()).items())
     if not len(readings):
         raise DtsError(f"the topic {topic} has no valid reading ({reasons or 'no such channels'})")
@@ -56,10 +57,11 @@ def _newest(config: Config) -> Iterator[Record]:
 
 
 def _find_channels(config: Config, records: list[Record]) -> list[str]:
-    reader, counts = Reader(config, ()), Counter[str]()
-    for record in records:
-        with suppress(Refused):
-            for document in reader.documents(record.value):
-                counts.update(reader.channels(reader.fields(document)))
+    decoder, counts = Decoder(config, (), discover=True), Counter[str]()
+    for first in range(0, len(records), BATCH_RECORDS):
+        readings = decoder.decode(
+            records[first : first + BATCH_RECORDS], time.time() * 1000
+        ).readings
+        counts.update(name for fields in readings.extras or () for name in fields or ())
     least = _RARE * max(counts.values(), default=0)
     return [name for name, count in counts.items() if count >= least]

@@ -6,138 +6,172 @@ deleted those readings from the input.
 
 import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from dts_stream.config import Config
-from dts_stream.formats.decode import Decoder
+from dts_stream.fleet.catalogue import Catalogue
+from dts_stream.fleet.models import Models
 from dts_stream.formats.times import epoch_ms
 from dts_stream.state.memory import MemoryStore
 from dts_stream.stream import clients, steps, topics
 from dts_stream.stream.source import read_topic
 from dts_stream.windows.grid import snap
-from dts_stream.windows.readings import Readings, Ready
+from dts_stream.windows.readings import Heading, Readings, Ready, Schema
 from dts_stream.windows.rules import PER_VALUE
+from dts_stream.windows.step import usual_step
 from dts_stream.windows.windower import Windower
 
-if TYPE_CHECKING:
-    from dts_stream.model.imputer import Imputer
+_MARGIN_STEPS = 256  # beside a window: more than its context or its lookahead at the defaults
 
 
 @dataclass
 class _Published:
-    """The measurements of the highest revisions, for each series and window."""
+    """What the output has of one series, around the range."""
 
-    windower: Windower
-    phases: dict[str, int] = field(default_factory=dict)
-    # The values, and the revision of the message that each came in; both (step, channel).
-    windows: dict[tuple[str, int], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    step_ms: int = 0  # rows do not say
+    era: int = 0
+    revisions: dict[int, int] = field(default_factory=dict)  # by time
+    # By channel and time: the highest revision that has a measurement, and that.
+    measured: dict[str, dict[int, tuple[int, float]]] = field(default_factory=dict)
 
-    def note(self, message: dict[str, Any], time_ms: int) -> None:
-        schema, size = self.windower.schema, self.windower.rules.layout.window
-        if message.get("step_ms", schema.step_ms) != schema.step_ms:
-            return
-        first, self.phases[message["series"]] = map(int, snap(np.array(time_ms), schema.step_ms))
-        shape = size, len(schema.channels)
-        for column, name in enumerate(schema.channels):
-            row = {"values": [message.get(name)], "flags": [message.get(f"{name}__flag")]}
-            cells = message["channels"].get(name, row) if "start" in message else row
-            for step, (value, flag) in enumerate(
-                zip(cells["values"], cells["flags"], strict=True), first
-            ):
-                if (key := (message["series"], step // size)) not in self.windows:
-                    self.windows[key] = np.full(shape, np.nan), np.zeros(shape, np.int64)
-                (values, revisions), at = self.windows[key], (step % size, column)
-                if message["revision"] >= revisions[at]:
-                    revisions[at] = message["revision"]
-                    values[at] = value if flag == "measured" else values[at]
+    def note(self, message: dict[str, Any], first_ms: int) -> None:
+        self.step_ms, revision = message.get("step_ms", 0), message["revision"]
+        for name, cells in _channels(message):
+            column = self.measured.setdefault(name, {})
+            for place, (value, flag) in enumerate(cells):
+                time_ms = first_ms + place * self.step_ms
+                self.revisions[time_ms] = max(self.revisions.get(time_ms, 0), revision)
+                if flag == "measured" and revision >= column.get(time_ms, (0,))[0]:
+                    column[time_ms] = revision, value
 
-    def span(self, series: str, start: int) -> np.ndarray:
-        layout = self.windower.rules.layout
-        first, size = start - layout.context, layout.window
-        nothing = np.full((size, len(self.windower.schema.channels)), np.nan)
-        numbers = range(first // size, (first + layout.span - 1) // size + 1)
-        parts = [self.windows.get((series, number), (nothing,))[0] for number in numbers]
-        return np.concatenate(parts)[first % size :][: layout.span]
+    def values(self, times: Sequence[int], channels: Sequence[str]) -> np.ndarray:
+        columns = [self.measured.get(name, {}) for name in channels]
+        return np.array([[column.get(at, (0, np.nan))[1] for column in columns] for at in times])
 
 
-def refill(model: "Imputer", config: Config, from_ms: int, to_ms: int) -> Counter[str]:
+def _channels(message: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each channel of a window or a row, with its values and their flags."""
+    if "start" in message:
+        for name, cells in message["channels"].items():
+            yield name, zip(cells["values"], cells["flags"], strict=True)
+    for name in (key.removesuffix("__flag") for key in message if key.endswith("__flag")):
+        yield name.removesuffix("__value"), [(message[name], message[f"{name}__flag"])]
+
+
+def refill(given: Sequence[str], config: Config, from_ms: int, to_ms: int) -> Counter[str]:
     """Returns how many windows were `sent`, and how many `skipped` as they may lack readings."""
-    steps.check(config, model.info)
+    catalogue, counts = Catalogue.of(config, given), Counter[str]()
+    steps.check(config, catalogue)
     clients.check_topics(config.kafka, [config.input.topic])
     topics.prepare_output(config)
-    windower, counts = steps.new_windower(config, model.info, MemoryStore()), Counter[str]()
-    layout, step_ms = windower.rules.layout, windower.rules.step_ms
-    margin_ms = (layout.span + layout.window) * step_ms
-    reach = range(from_ms - margin_ms, to_ms + margin_ms)
-    with clients.explained(config.kafka), closing(clients.Publisher(config.kafka)) as publisher:
-        published = _read_output(config, windower, reach)
-        _read_input(config, windower, reach, published.phases)
+    windower = Windower(config, catalogue, MemoryStore())
+    with (
+        clients.explained(config.kafka),
+        closing(clients.Publisher(config.kafka)) as publisher,
+        closing(Models(config, given, group=config)) as models,
+    ):
+        published = _read_output(config, from_ms, to_ms)
+        _read_input(config, catalogue, windower, published, from_ms, to_ms)
         input_cut, output_cut = (
             _is_cut(config, t) for t in (config.input.topic, config.output.topic)
         )
         for ready in windower.ready(flush=True):
-            phase_ms = np.array([heading.phase_ms for heading in ready.headings])
-            start_ms = ready.spans.start * step_ms + phase_ms
-            wanted = (start_ms < to_ms) & (start_ms + layout.window * step_ms > from_ms)
-            known = np.array([heading[:2] in published.windows for heading in ready.headings])
-            unsafe = wanted & ~known & (input_cut and output_cut)
-            if len(ready := ready.take(np.flatnonzero(wanted & ~unsafe))):
-                messages = steps.process(
-                    model, _merged(ready, published, input_cut), config
-                ).messages
-                publisher.send(config.output.topic, messages)
+            step_ms, kept = ready.kind.schema.step_ms, {}
+            for row, heading in enumerate(ready.headings):
+                start_ms = heading.window * windower.window * step_ms + heading.phase_ms
+                if not from_ms - windower.window * step_ms < start_ms < to_ms:
+                    continue
+                before = published.get(heading.series, _Published())
+                unknown = start_ms not in before.revisions and input_cut and output_cut
+                if unknown or before.era < 0 or heading.era:
+                    counts["skipped"] += 1
+                else:
+                    kept[row] = _merge(ready, row, start_ms, before, input_cut)
+            if kept:
+                ready = replace(ready.take(np.array(list(kept))), headings=list(kept.values()))
+                publisher.send(config.output.topic, steps.process(models, ready, config).messages)
                 publisher.wait()
-            counts.update(sent=len(ready), skipped=int(unsafe.sum()))
+                counts["sent"] += len(kept)
     return counts
 
 
-def _read_output(config: Config, windower: Windower, reach: range) -> _Published:
-    published = _Published(windower)
+def _read_output(config: Config, from_ms: int, to_ms: int) -> dict[str, _Published]:
+    published: dict[str, _Published] = {}
+    steps_ms: dict[str, tuple[int, int]] = {}  # for rows: the last time, and the step
     for records in read_topic(config.kafka, config.output.topic):
         for record in records:
             try:
                 message = msgspec.json.decode(record.value or b"")
-                time_ms = epoch_ms(message.get("start") or message["time"])
-            except (ValueError, KeyError, AttributeError):
+                series, stamp = message["series"], message.get("start") or message["time"]
+                time_ms, era = epoch_ms(stamp), message["id"].removeprefix(f"{series}/{stamp}")
+            except (ValueError, KeyError, AttributeError, TypeError):
                 continue  # another program's
-            if time_ms in reach:
-                published.note(message, time_ms)
+            last_ms, step_ms = steps_ms.get(series, (time_ms, 0))
+            step_ms = message.get("step_ms") or min(
+                filter(None, (step_ms, abs(time_ms - last_ms))), default=0
+            )
+            steps_ms[series] = time_ms, step_ms
+            margin_ms = (_MARGIN_STEPS + config.windows.window) * step_ms
+            if not step_ms or from_ms - margin_ms <= time_ms < to_ms + margin_ms:
+                number = int(era.partition("#")[0].removeprefix("@") or 0)
+                before = published.setdefault(series, _Published(era=number))
+                before.era = number if before.era == number else -1  # its rate changed near here
+                before.note(message, time_ms)
     return published
 
 
-def _read_input(config: Config, windower: Windower, reach: range, phases: dict[str, int]) -> None:
-    decoder = Decoder(config, windower.schema.channels)
-    parts = [decoder.nothing]
+def _read_input(
+    config: Config,
+    catalogue: Catalogue,
+    windower: Windower,
+    published: dict[str, _Published],
+    from_ms: int,
+    to_ms: int,
+) -> None:
+    """Each series that the output has goes on the grid that it has there."""
+    decoder = steps.new_decoder(config, catalogue)
+    longest_ms = max((kind.schema.step_ms for kind in catalogue.given), default=0)
+    for series, before in published.items():
+        times = np.array(sorted(before.revisions))
+        if step_ms := before.step_ms or (usual_step(np.diff(times)) if len(times) > 1 else 0):
+            kind = catalogue.resume(series, Schema(step_ms, tuple(before.measured)))
+            windower.intake.admit(series, kind, from_ms, int(snap(times[0], step_ms)[1]))
+            longest_ms = max(longest_ms, step_ms)
+    margin_ms, parts = (_MARGIN_STEPS + windower.window) * longest_ms, [decoder.nothing]
     for records in read_topic(config.kafka, config.input.topic):
         readings = decoder.decode(records, time.time() * 1000).readings
-        inside = (reach.start <= readings.time_ms) & (readings.time_ms < reach.stop)
+        inside = (from_ms - margin_ms <= readings.time_ms) & (readings.time_ms < to_ms + margin_ms)
         parts.append(readings.take(np.flatnonzero(inside)))
     readings = Readings.concat(parts)
-    readings = readings.take(readings.time_ms.argsort(kind="stable"))
-    for series in phases.keys() & set(readings.series):
-        windower.admit(series, reach.start, phases[series])
-    windower.add(readings)
+    windower.add(readings.take(readings.time_ms.argsort(kind="stable")))
 
 
-def _merged(ready: Ready, published: _Published, input_cut: bool) -> Ready:
-    """With the published measurements too, and revisions that outrank the published ones."""
-    own, headings = ready.spans.layout.own, []
-    for heading, start, span in zip(
-        ready.headings, ready.spans.start, ready.spans.values, strict=True
-    ):
-        before = published.span(heading.series, start)
-        # A published value may be from a nearer reading, which the input no longer has.
-        np.copyto(span, before, where=~np.isnan(before) & (np.isnan(span) | input_cut))
-        changed = np.count_nonzero(~np.isnan(span[own]) & (span[own] != before[own]))
-        revisions = published.windows.get(heading[:2], (None, np.zeros(1, int)))[1]
-        revision = max(heading.revision, int(revisions.max()) + PER_VALUE * int(changed))
-        headings.append(heading._replace(revision=revision))
-    return replace(ready, headings=headings)
+def _merge(ready: Ready, row: int, start_ms: int, before: _Published, input_cut: bool) -> Heading:
+    """Lay the published measurements into a span. Its new revision outranks the published ones."""
+    layout, span, (step_ms, channels) = (
+        ready.spans.layout,
+        ready.spans.values[row],
+        ready.kind.schema,
+    )
+    times = range(
+        start_ms - layout.context * step_ms,
+        start_ms + (layout.span - layout.context) * step_ms,
+        step_ms,
+    )
+    old, own, heading = before.values(times, channels), layout.own, ready.headings[row]
+    # A published value may be from a nearer reading, which the input no longer has.
+    np.copyto(span, old, where=~np.isnan(old) & (np.isnan(span) | input_cut))
+    changed = int(np.count_nonzero(~np.isnan(span[own]) & (span[own] != old[own])))
+    highest = max(before.revisions.get(time_ms, 0) for time_ms in times[own])
+    return heading._replace(
+        revision=max(heading.revision, highest + PER_VALUE * changed), era=before.era
+    )
 
 
 def _is_cut(config: Config, topic: str) -> bool:

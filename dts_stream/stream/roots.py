@@ -5,27 +5,33 @@ import zlib
 import msgspec
 
 from dts_stream.config import Config
+from dts_stream.fleet.catalogue import Catalogue
 from dts_stream.state.journal import Journal
 from dts_stream.stream.slices import Position
 from dts_stream.windows import intervals
 from dts_stream.windows.pages import Ref
-from dts_stream.windows.windower import Windower
 
 
 class Job(msgspec.Struct, frozen=True):
     """What two workers must agree on to share a group."""
 
     output: str
-    shape: tuple[int, int, int, int]  # the step in ms, the context, the window and the lookahead
+    shape: tuple[int, int, int, int]  # a sole model's step and context, the window and lookahead
     contents: int  # a digest of the channels, and of the input's and the output's formats
 
     @classmethod
-    def of(cls, config: Config, windower: Windower) -> "Job":
-        schema, layout, source = windower.schema, windower.rules.layout, config.input
+    def of(cls, config: Config, catalogue: Catalogue) -> "Job":
+        windows, source = config.windows, config.input
+        schemas = sorted(
+            (k.schema.step_ms, k.context, sorted(k.schema.channels)) for k in catalogue.given
+        )
+        takes = config.fleet.include, config.fleet.exclude
         formats = source.format, source.series, config.output.format
-        digest = zlib.crc32(msgspec.json.encode([sorted(schema.channels), formats]))
-        shape = schema.step_ms, layout.context, layout.window, layout.lookahead
-        return cls(config.output.topic, shape, digest)
+        digest = zlib.crc32(msgspec.json.encode([schemas, takes, formats]))
+        step_ms, context = schemas[0][:2] if len(schemas) == 1 else (0, 0)
+        return cls(
+            config.output.topic, (step_ms, context, windows.window, windows.lookahead), digest
+        )
 
 
 class Progress(msgspec.Struct, array_like=True):

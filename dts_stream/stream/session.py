@@ -14,7 +14,7 @@ import numpy as np
 from kafka import KafkaConsumer
 from kafka.errors import CommitFailedError, KafkaError, RebalanceInProgressError
 
-from dts_stream.formats.decode import Decoder
+from dts_stream.fleet.catalogue import Catalogue
 from dts_stream.monitoring import metrics
 from dts_stream.state.packing import pack, unpack
 from dts_stream.stream import clients, steps
@@ -25,9 +25,10 @@ from dts_stream.stream.roots import Job, Root
 from dts_stream.stream.shard import Shard
 from dts_stream.stream.slices import Batch, Position, Slice, cut, shard_of
 from dts_stream.stream.source import LOOK_S, Source
+from dts_stream.windows.windower import Windower
 
 if TYPE_CHECKING:
-    from dts_stream.model.imputer import Imputer
+    from dts_stream.fleet.models import Models
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ def _digest(value: object) -> str:
 class Session:
     def __init__(
         self,
-        model: "Imputer",
+        models: "Models",
+        catalogue: Catalogue,
         group: Group,
         consumer: KafkaConsumer,
         job: Job,
@@ -54,8 +56,8 @@ class Session:
         mail_from: int,
     ) -> None:
         began, config = time.monotonic(), group.config
-        self._model, self._config, self._group, self._consumer = model, config, group, consumer
-        self._job, self._decoder = job, Decoder(config, model.info.channels)
+        self._models, self._config, self._group, self._consumer = models, config, group, consumer
+        self._job, self._decoder = job, steps.new_decoder(config, catalogue)
         owned = sorted(key.partition for key in consumer.assignment())
         self._count = max(
             len(consumer.partitions_for_topic(config.input.topic)), max(owned, default=0) + 1
@@ -67,8 +69,8 @@ class Session:
         group.store.write_as(self._run)
         self._shards: dict[int, Shard] = {}
         for number in owned:
-            windower = steps.new_windower(config, model.info, group.store)
-            windower.fleet.most_bytes //= len(owned)
+            windower = Windower(config, catalogue.fresh(), group.store)
+            windower.roster.most_bytes //= len(owned)
             root = Root(number, self._count, job, self._run, partitions=self._count)
             root.ends = {} if ends is None else dict.fromkeys(range(self._count), 0) | ends
             self._shards[number] = Shard.begin(windower, root, origin, config)
@@ -163,7 +165,7 @@ class Session:
             shard.advance(now_ms)
         parts = (part for shard in self._shards.values() for part in shard.ready(revisions, flush))
         for ready in steps.gather(parts):
-            messages, failed = steps.process(self._model, ready, self._config)
+            messages, failed = steps.process(self._models, ready, self._config)
             with metrics.stage("publish"):
                 publisher.send(self._config.output.topic, messages)
                 publisher.wait()

@@ -35,7 +35,7 @@ class Shard:
     @classmethod
     def resume(cls, windower: Windower, root: Root) -> "Shard":
         """Go on from a root of this very shard."""
-        windower.fleet.clock = msgspec.structs.replace(root.journal.clock)
+        windower.roster.clock = msgspec.structs.replace(root.journal.clock)
         if not journal.restore(windower, root.journal, lambda _: True):
             root.journal.spare_bytes = 0
         return cls(windower, root)
@@ -60,7 +60,7 @@ class Shard:
             windower.clear()
             root.journal.spare_bytes, root.progress = 0, {}
         root.number, root.seen = max([root.number, *(each.number for each in saved)]), origin.ref
-        windower.fleet.garbage += root.garbage
+        windower.roster.garbage += root.garbage
         for partition, start in origin.starts.items():
             shard.skip_to(partition, start)
         if origin.upgrade:
@@ -96,7 +96,7 @@ class Shard:
         return steps.dead_letters(piece.records, refused)
 
     def advance(self, now_ms: float) -> None:
-        root, clock = self.root, self.windower.fleet.clock
+        root, clock = self.root, self.windower.roster.clock
         if root.partitions:
             each = (root.progress.get(number) for number in range(root.partitions))
             level_ms = min(progress.level_ms if progress else 0 for progress in each)
@@ -110,10 +110,10 @@ class Shard:
 
     def save(self, final: bool = False) -> Root:
         """Write the state to the store. It is the group's once this root is committed."""
-        root, fleet = self.root, self.windower.fleet
+        root, roster = self.root, self.windower.roster
         root.journal = journal.save(self.windower, root.journal)
         root.number, root.final = root.number + 1, final
-        root.garbage, fleet.garbage = fleet.garbage, []
+        root.garbage, roster.garbage = roster.garbage, []
         return msgspec.convert(msgspec.to_builtins(root), Root)  # a copy that shares nothing
 
     def _progress(self, partition: int, epoch: str) -> Progress | None:

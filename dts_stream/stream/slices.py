@@ -11,7 +11,7 @@ import numpy as np
 
 from dts_stream.formats.decode import Record
 from dts_stream.state.packing import pack, unpack
-from dts_stream.windows.readings import Readings
+from dts_stream.windows.readings import Fields, Readings
 
 # The client's own records have many more.
 _FIELDS: Callable[[Record], Any] = attrgetter(*Record._fields)
@@ -41,7 +41,6 @@ class Stamp(msgspec.Struct, array_like=True, frozen=True):
     recent: bool = False
     covers: tuple[Cover, ...] = ()
     partitions: int = 0
-    run: str = ""  # on Beam, new with each job that starts from no checkpoint
 
 
 class Batch(msgspec.Struct):
@@ -66,6 +65,7 @@ class _Packed(msgspec.Struct, array_like=True):
     values: bytes
     records: list[Record]
     refused: dict[int, str]
+    extras: list[Fields | None] | None
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ class Slice:
                 readings.values.tobytes(),
                 list(map(_FIELDS, map(self.records.__getitem__, kept.tolist()))),
                 {int(kept.searchsorted(at)): why for at, why in self.refused.items()},
+                readings.extras,
             )
         )
 
@@ -104,8 +105,8 @@ class Slice:
     def unpack(cls, blob: bytes) -> "Slice":
         packed = unpack(blob, _Packed)
         time_ms, record, sent_ms = np.frombuffer(packed.index, np.int64).reshape(3, -1)
-        values = np.frombuffer(packed.values).reshape(-1, packed.channels)
-        readings = Readings(packed.series, time_ms, values, record, sent_ms)
+        values = np.frombuffer(packed.values).reshape(len(record), packed.channels)
+        readings = Readings(packed.series, time_ms, values, record, sent_ms, packed.extras)
         return cls(packed.stamp, readings, packed.records, packed.refused)
 
 

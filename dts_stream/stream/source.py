@@ -105,14 +105,14 @@ class Source:
             self._most = int(min(max(BATCH_BYTES / (size + 1), 1), 4 * self._most, BATCH_RECORDS))
         return records
 
-    def stamp(self, partitions: int, run: str = "") -> Stamp:
+    def stamp(self, partitions: int) -> Stamp:
         """Covers all that `poll` has given since the last one."""
         covers = []
         for key, part in self._parts.items():
             stretch = part.told, part.position, part.level_ms, part.first, part.stop
             covers.append(Cover(key.partition, part.epoch, *stretch))
             part.told = part.position
-        return Stamp(time.time() * 1000, False, tuple(covers), partitions, run)
+        return Stamp(time.time() * 1000, False, tuple(covers), partitions)
 
     def _advance(
         self, key: TopicPartition, part: _Partition, records: list[Record]

@@ -10,22 +10,26 @@ import numpy as np
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.filling import fill_spans, forecast_spans
+from dts_stream.fleet.catalogue import LONGEST_STEP_MS, Catalogue
 from dts_stream.formats.decode import Decoder, Record
 from dts_stream.formats.encode import ROW_FIELDS, Encoder, Message, dead_letter
 from dts_stream.monitoring import metrics
-from dts_stream.monitoring.audit import audit
 from dts_stream.stream.slices import Batch, Slice
-from dts_stream.windows.pages import Store
-from dts_stream.windows.readings import Heading, Readings, Ready, Schema
+from dts_stream.windows.readings import DeviceKind, Heading, Readings, Ready
 from dts_stream.windows.windower import BATCH_CELLS, Windower
 
 if TYPE_CHECKING:
-    from dts_stream.model.folder import ModelInfo
-    from dts_stream.model.imputer import Imputer
+    from dts_stream.fleet.models import Models
 
 log = logging.getLogger(__name__)
 
-LONGEST_STEP_MS = 2**32 - 3
+_UNUSED = {
+    "unknown_channel": "no model takes the field {}",
+    "no_model": "no model fits the series {}",
+    "too_many_channels": "{} is left out: its series would have more than limits.series_channels",
+    "too_many_kinds": "{} is left out: there would be more kinds of device than limits.kinds",
+}
+_MOST_WARNINGS = 1000
 
 _warned: set[str] = set()
 
@@ -35,23 +39,35 @@ class Processed(NamedTuple):
     failed: list[Heading]  # the windows that went out as straight lines
 
 
-def check(config: Config, info: "ModelInfo") -> None:
-    """Refuse, before anything is read, settings that do not fit each other or the model."""
-    if not info.channels:
-        raise DtsError("a stream's model must have channels: give it some with `train --budget 0`")
-    if info.step_ms > LONGEST_STEP_MS:
-        raise DtsError(f"the model's step is {info.step_ms} ms; a stream's must be under 49 days")
-    Decoder(config, info.channels)
-    config.windows.check_channels(info.channels)
+def check(config: Config, catalogue: Catalogue) -> None:
+    """Refuse, before anything is read, settings that do not fit each other or the models."""
+    for kind in catalogue.models.values():
+        step_ms, channels = kind.schema
+        if not channels:
+            raise DtsError(f"{kind.model} has no channels: give it some with `train --budget 0`")
+        if step_ms > LONGEST_STEP_MS:
+            raise DtsError(f"the model's step is {step_ms} ms; a stream's must be under 49 days")
+        if config.output.format == "rows" and (clash := ROW_FIELDS.intersection(channels)):
+            raise DtsError(f'a channel named {min(clash)!r} needs output.format = "window"')
+    if catalogue.given and not catalogue.discovers:
+        named = [name for kind in catalogue.models.values() for name in kind.schema.channels]
+        check_named(config, named := list(dict.fromkeys(named)))
+        config.windows.check_channels(named)
+    new_decoder(config, catalogue)
     topics = config.input.topic, config.output.topic, config.output.dead_letter_topic
     if len(set(topics)) < len(topics):
         raise DtsError(f"the input, output and dead-letter topics must differ: {', '.join(topics)}")
-    if config.output.format == "rows" and (clash := ROW_FIELDS.intersection(info.channels)):
-        raise DtsError(f'a channel named {min(clash)!r} needs output.format = "window"')
 
 
-def new_windower(config: Config, info: "ModelInfo", store: Store) -> Windower:
-    return Windower(config, Schema(info.step_ms, info.channels), info.context, store, info.columns)
+def check_named(config: Config, channels: Sequence[str]) -> None:
+    for name, key in config.input.named_channels().items():
+        if name not in channels:
+            there = ", ".join(channels)
+            raise DtsError(f"input.{key} names the channel {name!r}, but the model has {there}")
+
+
+def new_decoder(config: Config, catalogue: Catalogue) -> Decoder:
+    return Decoder(config, catalogue.columns, discover=not catalogue.given)
 
 
 def decode(decoder: Decoder, batch: Batch) -> Slice:
@@ -61,11 +77,12 @@ def decode(decoder: Decoder, batch: Batch) -> Slice:
     with metrics.stage("decode"):
         readings, refused, gaps = decoder.decode(records, batch.stamp.read_ms)
     values = int(np.count_nonzero(~np.isnan(readings.values)))
+    values += sum(map(len, filter(None, readings.extras or ())))
     metrics.consumed(len(records), values)
     for reason, count in gaps.items():
         metrics.rejected_values(reason, count)
     if not values and len(records) - len(refused) >= 20:
-        _warn_once("messages are arriving with no value for any of the model's channels")
+        _warn_once("messages are arriving with no number in them")
     return Slice(batch.stamp, readings, records, refused)
 
 
@@ -81,9 +98,11 @@ def add(windower: Windower, readings: Readings, room: float) -> dict[int, str]:
 
 def ready(windower: Windower, revisions: bool = False, flush: bool = False) -> Iterator[Ready]:
     yield from windower.ready(revisions=revisions, flush=flush)
-    if displaced := windower.fleet.displaced:
-        metrics.rejected_values("shared_step", displaced)
-        windower.fleet.displaced = 0
+    for (reason, whose), count in windower.roster.rejected.items():
+        metrics.rejected_values(reason, count)
+        if reason in _UNUSED:
+            _warn_once(_UNUSED[reason].format(repr(whose[:80])))
+    windower.roster.rejected.clear()
 
 
 def dead_letters(records: Sequence[Record], refused: dict[int, str]) -> list[Message]:
@@ -94,29 +113,28 @@ def dead_letters(records: Sequence[Record], refused: dict[int, str]) -> list[Mes
 
 
 def gather(parts: Iterable[Ready]) -> Iterator[Ready]:
-    """Join the shards' small batches, so that one call of the model serves many series."""
-    held: list[Ready] = []
+    """Join the shards' small batches of each kind, so that one call of a model serves many."""
+    held: dict[DeviceKind, list[Ready]] = {}
     for part in parts:
-        if held and sum(each.spans.values.size for each in (*held, part)) > BATCH_CELLS:
-            yield Ready.concat(held)
-            held = []
-        held.append(part)
-    if held:
-        yield Ready.concat(held)
+        same = held.setdefault(part.kind, [])
+        if same and sum(each.spans.values.size for each in (*same, part)) > BATCH_CELLS:
+            yield Ready.concat(same)
+            same.clear()
+        same.append(part)
+    yield from map(Ready.concat, held.values())
 
 
-def process(model: "Imputer", ready: Ready, config: Config) -> Processed:
+def process(models: "Models", ready: Ready, config: Config) -> Processed:
     """Fill and forecast a batch of windows, and encode them. The caller records the latency."""
+    model, (step_ms, channels) = models.serving(ready.kind), ready.kind.schema
     windows, as_rows = config.windows, config.output.format == "rows"
-    max_gaps, began = windows.max_gaps(model.info.channels, model.info.step_ms), time.perf_counter()
+    max_gaps, began = windows.max_gaps(channels, step_ms), time.perf_counter()
     horizon = 0 if as_rows else windows.horizon
     filled = fill_spans(model, ready.spans, max_gaps, config.output.parts, horizon)
-    forecast = None
-    if horizon:
-        forecast = forecast_spans(model, ready.spans, horizon, max_gaps, filled)
+    forecast = forecast_spans(model, ready.spans, horizon, max_gaps, filled) if horizon else None
     metrics.inferred(filled, forecast, time.perf_counter() - began)
-    audit(model, ready.spans, max_gaps, config.metrics.audit_share)
-    encoder = Encoder(model.info.id, model.info.channels, model.info.step_ms, config.output.key)
+    models.note(ready, model, max_gaps)
+    encoder = Encoder(model.info.id, channels, step_ms, config.output.key)
     with metrics.stage("encode"):
         messages = (
             encoder.rows(ready, filled) if as_rows else encoder.windows(ready, filled, forecast)
@@ -127,6 +145,6 @@ def process(model: "Imputer", ready: Ready, config: Config) -> Processed:
 
 
 def _warn_once(text: str) -> None:
-    if text not in _warned:
+    if text not in _warned and len(_warned) < _MOST_WARNINGS:
         _warned.add(text)
         log.warning("%s; see docs/messages.md", text)

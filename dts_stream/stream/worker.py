@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING
 
@@ -13,9 +14,8 @@ from kafka.errors import KafkaError
 
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
-from dts_stream.model.folder import read_info
-from dts_stream.monitoring import export, metrics
-from dts_stream.state.memory import MemoryStore
+from dts_stream.fleet.catalogue import Catalogue
+from dts_stream.monitoring import export
 from dts_stream.stream import clients, steps, topics
 from dts_stream.stream.group import Group
 from dts_stream.stream.roots import Job
@@ -23,7 +23,7 @@ from dts_stream.stream.session import Session
 from dts_stream.stream.source import ASK_MS, NO_POSITION, POLL_MS, READER, numbered
 
 if TYPE_CHECKING:
-    from dts_stream.model.imputer import Imputer
+    from dts_stream.fleet.models import Models
 
 log = logging.getLogger(__name__)
 
@@ -31,25 +31,26 @@ STOP_S = 15.0  # how long a stopping worker waits for a broker that does not ans
 AGAIN_S = 1.0
 
 
-def run_worker(path: str, config: Config, until_end: bool, stop: threading.Event) -> None:
+def run_worker(
+    models: str | Sequence[str], config: Config, until_end: bool, stop: threading.Event
+) -> None:
     """Work until `stop` is set or, with `until_end`, up to the present end offsets."""
-    info = read_info(path)
-    steps.check(config, info)
-    job = Job.of(config, steps.new_windower(config, info, MemoryStore()))
+    models = [models] if isinstance(models, str) else models
+    catalogue = Catalogue.of(config, models)
+    steps.check(config, catalogue)
     export.start(config.metrics, config.kafka.group)
     try:
         topics.prepare_output(config)
         topics.prepare_input(config, None if until_end else stop)
         with closing(Group(config)) as group:
-            group.check(job, members=True)
+            group.check(Job.of(config, catalogue), members=True)
         # Only now, so that a wrong setting is reported without waiting for torch.
-        from dts_stream.model.imputer import Imputer
+        from dts_stream.fleet.models import Models
 
-        model = Imputer.load(path, device=config.model.device)
-        metrics.model(model.info.id, model.device, model.info.channels)
-        # A full collection would otherwise walk all of torch's objects in mid-stream.
-        gc.freeze()
-        _Worker(model, config, job, stop).run(until_end)
+        with closing(Models(config, models, group=config)) as serving:
+            # A full collection would otherwise walk all of torch's objects in mid-stream.
+            gc.freeze()
+            _Worker(serving, catalogue, config, stop).run(until_end)
     except KafkaError as error:
         raise DtsError(f"Kafka at {config.kafka.bootstrap_servers} failed: {error}") from None
     finally:
@@ -60,8 +61,11 @@ def run_worker(path: str, config: Config, until_end: bool, stop: threading.Event
 class _Worker(ConsumerRebalanceListener):
     """Holds the clients. All state belongs to one assignment of partitions, and goes with it."""
 
-    def __init__(self, model: "Imputer", config: Config, job: Job, stop: threading.Event) -> None:
-        self._model, self._config, self._job, self._stop = model, config, job, stop
+    def __init__(
+        self, models: "Models", catalogue: Catalogue, config: Config, stop: threading.Event
+    ) -> None:
+        self._models, self._catalogue, self._config, self._stop = models, catalogue, config, stop
+        self._job = Job.of(config, catalogue)
         self._give_up_at = math.inf
         self._generation, self._assigned = 0, False
         self._ends: dict[int, int] | None = None
@@ -109,8 +113,8 @@ class _Worker(ConsumerRebalanceListener):
             return False
         try:
             group.check(self._job, members=True, watch=False)
-            arguments = self._model, group, self._consumer, self._job, self._ends, self._mail_from
-            with closing(Session(*arguments)) as session:
+            arguments = group, self._consumer, self._job, self._ends, self._mail_from
+            with closing(Session(self._models, self._catalogue, *arguments)) as session:
                 return self._turn(session, generation)
         except (KafkaError, KeyError):
             # Any call about a partition can fail when the partition has just been taken away.

@@ -25,12 +25,12 @@ def leap(head: Head, step: int, rules: Rules) -> bool:
     return True
 
 
-def has_gone_back(track: Track, opened: np.ndarray, rules: Rules, silence_ms: float) -> bool:
+def has_gone_back(track: Track, opened: np.ndarray, silence_ms: float) -> bool:
     """Whether the front has fallen silent while the series goes on, far behind it.
 
     `opened` are the steps that were just measured. If so, `stray` is where the series is.
     """
-    head, size = track.head, rules.layout.window
+    head, rules, size = track.head, track.rules, track.rules.layout.window
     if not len(opened) or (step := int(opened[-1])) >= head.front - size:
         return False
     if silence_ms - head.moved_ms < GRACE_STEPS * rules.step_ms:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dts_stream.windows.gaps import AFTER
-from dts_stream.windows.rules import NEVER, PAGE, Rules
+from dts_stream.windows.rules import NEVER, PAGE
 
 if TYPE_CHECKING:
     from dts_stream.windows.track import Track
@@ -36,12 +36,12 @@ def previous(track: "Track", name: str, step: int) -> Mark:
     return marks[at - 1] if (at := bisect_left(marks, (step,))) else UNMARKED
 
 
-def note(track: "Track", rules: Rules, first: int, last: int) -> None:
+def note(track: "Track", first: int, last: int) -> None:
     """Readings came for these steps: renew the marks, and make the gaps beside them pending.
 
     The two pages on either side must be in memory.
     """
-    head, size = track.head, rules.layout.window
+    head, rules, size = track.head, track.rules, track.rules.layout.window
     low, high = first - AFTER, last + PAGE + 1
     for name, limit in rules.lasting.items():
         steps, values = measured(track, name, low, high)

@@ -3,16 +3,14 @@
 Windows are numbered from the epoch: window `n` starts at step `n * window`.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dts_stream.config import Config
-from dts_stream.config.channels import ChannelConfig
 from dts_stream.config.windows import MAX_LATENESS
 from dts_stream.windows.batch import Layout
 from dts_stream.windows.gaps import LONG
 from dts_stream.windows.grid import DAY_MS, HOUR_MS
-from dts_stream.windows.readings import Schema
+from dts_stream.windows.readings import DeviceKind
 
 NEVER = -(2**50)  # a step or window before any other
 PAGE = 128  # steps that leave memory together: a write for every four default windows
@@ -33,18 +31,19 @@ FIRST_REVISION, PER_VALUE = 10_000_000, 1000
 class Rules:
     """Lengths are in steps."""
 
+    kind: DeviceKind
     layout: Layout
     step_ms: int
     max_gap: int  # the longest of any channel
     lateness: int
     expire_ms: float
+    grace_ms: float  # the silence after which a series is looked at
     lasting: dict[str, int]  # channels with gaps that matter beyond a span, and how long those are
     held: frozenset[str]
 
     @classmethod
-    def of(
-        cls, config: Config, schema: Schema, model_context: int, kinds: Sequence[ChannelConfig]
-    ) -> "Rules":
+    def of(cls, config: Config, device: DeviceKind) -> "Rules":
+        schema, model_context, kinds, *_ = device
         windows, expire_s, step_ms = config.windows, config.limits.expire_s, schema.step_ms
         gaps = [min(gap, MAX_LATENESS) for gap in windows.max_gaps(schema.channels, step_ms)]
         layout, lateness = Layout.of(windows, model_context, gaps), windows.lateness
@@ -60,7 +59,8 @@ class Rules:
             for name, gap in zip(schema.channels, gaps, strict=True)
             if name in held or gap > LONG or kind.get(name) == "counter"
         }
-        return cls(layout, step_ms, max(gaps), lateness, given_ms, lasting, held)
+        grace_ms = min(GRACE_STEPS * step_ms, given_ms)
+        return cls(device, layout, step_ms, max(gaps), lateness, given_ms, grace_ms, lasting, held)
 
     @property
     def silence(self) -> int:

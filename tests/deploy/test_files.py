@@ -24,7 +24,7 @@ pytestmark = pytest.mark.deploy
 
 ROOT = DEPLOY.parent
 KUBERNETES = "1.34"
-SETTINGS = {"DTS_MODEL": "/my/model", "DTS_DATA": "/my/data.csv", "GRAFANA_PASSWORD": "chosen"}
+SETTINGS = {"DTS_DATA": "/my/data.csv", "GRAFANA_PASSWORD": "chosen"}
 
 
 def output(*command, **options):
@@ -65,7 +65,7 @@ def test_the_compose_stack_listens_on_loopback_and_mounts_existing_files_read_on
     binds = [v for each in services for v in each.get("volumes", []) if v["type"] == "bind"]
     assert all(bind["read_only"] for bind in binds)
     absent = {bind["source"] for bind in binds if not Path(bind["source"]).exists()}
-    assert absent == {SETTINGS["DTS_MODEL"], SETTINGS["DTS_DATA"]}
+    assert absent == {SETTINGS["DTS_DATA"]}
 
 
 def test_the_compose_stack_has_no_default_password():

@@ -10,6 +10,7 @@ from dts_stream.config import load_config
 from dts_stream.errors import DtsError
 from dts_stream.formats.decode import Decoder, Record
 from dts_stream.formats.times import format_time
+from dts_stream.stream.steps import check_named
 
 TIME, MS = "2026-01-02T10:00:00Z", 1_767_348_000_000
 NOW_MS = MS + 400 * 86_400_000
@@ -128,15 +129,16 @@ def test_nested_fields_and_a_series_of_several_parts():
 def test_narrow_rows_alone_or_in_an_array():
     batch = [message(tag="level", value=2), message(tag="other", value=9), message(value=1)]
     decoded = decode(message(tag="FT-1", value=1), batch, format="narrow", fields={"flow": "FT-1"})
-    assert rows(decoded) == [("p", MS, [1, None]), ("p", MS, [None, 2])]
-    assert decoded.refused == {1: "no_tag"} and decoded.gaps == {"unknown_channel": 1}
+    assert rows(decoded) == [("p", MS, [1, None]), ("p", MS, [None, 2]), ("p", MS, [None, None])]
+    assert decoded.refused == {1: "no_tag"} and decoded.readings.extras == [{}, {}, {"other": 9}]
 
 
 def test_telegraf_metrics_alone_or_in_a_batch():
     metric = {"name": "pump", "tags": {"z": "1", "a": "2"}, "timestamp": MS // 1000}
     first, other = metric | {"fields": {"flow": 1}}, metric | {"fields": {"cpu": 3}}
     decoded = decode(first, {"metrics": [first, other]}, format="telegraf")
-    assert rows(decoded) == [("pump,a=2,z=1", MS, [1, None])] * 2
+    assert rows(decoded)[:2] == [("pump,a=2,z=1", MS, [1, None])] * 2
+    assert decoded.readings.extras == [None, None, {"cpu": 3}]
     assert rows(decode(first, format="telegraf", series="tags.a"))[0][0] == "2"
 
 
@@ -158,7 +160,7 @@ def test_python_mappings_need_no_kafka():
 
 def test_a_setting_for_a_channel_that_the_model_lacks_is_an_error():
     with pytest.raises(DtsError, match="'flwo'"):
-        decode(valid={"flwo": [0, 1]})
+        check_named(load_config(input={"valid": {"flwo": [0, 1]}}), ["flow"])
 
 
 WORDS = st.sampled_from(
@@ -226,10 +228,36 @@ def test_a_code_for_no_reading_can_hold_for_one_channel():
     decoded = decode(message(flow=99, level=99), message(level=-1), missing=[-1, {"flow": 99}])
     assert [row[2] for row in rows(decoded)] == [[None, 99], [None, None]]
     with pytest.raises(DtsError, match=r"input\.missing names the channel 'flwo'"):
-        decode(missing=[{"flwo": 99}])
+        check_named(load_config(input={"missing": [{"flwo": 99}]}), ["flow"])
 
 
 def test_words_count_only_in_a_channel_that_is_declared_a_state():
     decoder = Decoder(load_config(channels={"level": {"kind": "state"}}), ["flow", "level"])
     decoded = decoder.decode([Record(message(flow="OPEN", level="OPEN"))], NOW_MS)
     assert (rows(decoded)[0][2], decoded.gaps) == ([None, 1], {"not_a_number": 1})
+
+
+def discovered(*messages, **settings):
+    records = [Record(json.dumps(each).encode(), None, NOW_MS) for each in messages]
+    decoded = Decoder(load_config(**settings), (), discover=True).decode(records, NOW_MS)
+    return decoded.readings.extras, decoded.gaps
+
+
+def test_with_no_model_every_number_is_a_field_under_the_same_value_rules():
+    sent = message(
+        flow=1.5, n=2, on=True, text="12", pump="ON", code="0042", note="hi", deep={"a": 3}
+    )
+    fields = {"flow": 1.5, "n": 2, "on": 1, "text": 12, "pump": 1, "deep.a": 3}
+    assert discovered(sent) == ([fields], {})
+    rules = {"missing": [-1], "valid": {"b": [0, 5]}, "quality": "{path}_q", "good_quality": [0]}
+    sent = message(a=-1, b=9, c=1, c_q=3, d=4, d_q=0, e=2**53 + 1, f=float("inf"))
+    reasons = ("sentinel", "range", "quality", "inexact_integer", "not_a_number")
+    assert discovered(sent, input=rules) == ([{"d": 4}], dict.fromkeys(reasons, 1))
+    named = {"fields": {"flow": "data.0"}}
+    assert discovered(message(data=[7], other=1), input=named) == ([{"flow": 7}], {})
+
+
+def test_series_can_be_included_and_excluded_by_pattern():
+    sent = [message(series=name, flow=n) for n, name in enumerate(["p-1", "p-test", "w-1"])]
+    fleet = {"include": ["p-*"], "exclude": ["*-test"]}
+    assert discovered(*sent, fleet=fleet) == ([{"flow": 0}], {"excluded": 2})

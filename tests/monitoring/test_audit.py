@@ -15,7 +15,6 @@ CONFIG = WindowConfig()
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(audit, "BATCH_WINDOWS", 1)
-    audit._waiting.clear()
 
 
 @pytest.fixture
@@ -30,8 +29,10 @@ def spans(imputer):
 def audited(imputer, *batches, share=1.0):
     """The values hidden, those covered, our error and the line's."""
     metrics.reset()
+    auditor = audit.Auditor(share)
+    metrics.model("pump", imputer.info.id, "cpu", imputer.info.channels)
     for batch in batches:
-        audit.audit(imputer, batch, CONFIG.max_gap, share)
+        auditor.audit("pump", imputer, batch, CONFIG.max_gap)
     return [
         sum(values(metrics.collect(), f"dts_audit_{name}_total", **labels))
         for name, labels in [
@@ -74,7 +75,6 @@ def test_small_batches_gather_into_one_model_call(imputer, spans, monkeypatch):
     expected = audited(imputer, *singles)
     monkeypatch.setattr(audit, "BATCH_WINDOWS", 8)
     monkeypatch.setattr(audit, "BATCH_WAIT_S", np.inf)
-    audit._waiting.clear()
     assert audited(imputer, *singles) == pytest.approx(expected, rel=1e-2)
     assert values(metrics.collect(), "dts_stage_seconds_count", stage="audit") == [2]
 

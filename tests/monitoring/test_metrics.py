@@ -15,7 +15,10 @@ def test_a_batch_is_counted_by_flag_and_only_guided_windows_report_guidance():
     flags[0, :3, 0], flags[1, 0, 1] = Flag.IMPUTED, Flag.MISSING
     estimate = Estimate.blank(flags.shape)
     estimate.strength[0], estimate.residual[0] = 0.25, 0.5
-    metrics.inferred(Filled(estimate, flags, [None] * 3), None, seconds=0.125)
+    metrics.inferred(
+        Filled(estimate, flags, [None] * 3, flags == Flag.MISSING), None, seconds=0.125
+    )
+    assert recorded("dts_suspect_values_total") == [1]
     counts = [recorded("dts_values_total", flag=flag.name.lower()) for flag in Flag]
     assert counts == [[20], [3], [0], [1]]
     assert recorded("dts_windows_total") == [3]
@@ -39,3 +42,12 @@ def test_a_level_sums_the_latest_reports_and_forgets_a_part_that_moved_away(monk
     assert recorded("dts_lag_messages") == [35]
     monkeypatch.setattr(metrics, "LEVEL_EXPIRY_S", -1)
     assert recorded("dts_lag_messages") == [0]
+
+
+def test_labels_by_kind_and_channel_are_bounded():
+    for kind in range(200):
+        metrics.model(str(kind), "first", "cpu", map(str, range(40)))
+    metrics.model("0", "second", "cpu", ())
+    assert len(recorded("dts_model_info")) == metrics.MAX_KINDS
+    assert recorded("dts_model_info", kind="0", model="first") == []
+    assert len(recorded("dts_audit_values_total")) <= metrics.MAX_AUDITED + metrics.MAX_KINDS + 1

@@ -9,12 +9,14 @@ import pytest
 import dts_stream
 from dts_stream import plant
 from dts_stream.config import ChannelConfig, load_config
+from dts_stream.fleet.catalogue import Catalogue
+from dts_stream.fleet.models import Models
 from dts_stream.formats.decode import Decoder, Record
-from dts_stream.model.imputer import Imputer
 from dts_stream.monitoring import metrics
 from dts_stream.state import journal
 from dts_stream.state.memory import MemoryStore
 from dts_stream.stream import steps
+from dts_stream.windows.windower import Windower
 from tests.stream.checks import FIRST_MS, as_table, highest
 
 ROWS = 1400
@@ -40,19 +42,22 @@ class Stream:
     """Readings arrive at their own pace, and the state is saved and restored as they do."""
 
     def __init__(self, model, **settings):
-        self.model, self.config = Imputer.load(model), load_config(**settings)
+        self.config = load_config(**settings)
+        self.catalogue = Catalogue.of(self.config, [str(model)])
+        self.model = Models(self.config, [str(model)])
+        self.model.close()  # of its own thread, which these tests do not need
         self.store, self.saved, self.windows = MemoryStore(), journal.Journal(), []
-        self.windower = steps.new_windower(self.config, self.model.info, self.store)
+        self.windower = Windower(self.config, self.catalogue, self.store)
 
     def send(self, frame):
         for first in range(0, len(frame), 20):
             rows = frame[first : first + 20]
             self.add(rows.dropna(how="all"))
-            self.windower.fleet.clock.silence_ms += len(rows) * plant.STEP_MS
+            self.windower.roster.clock.silence_ms += len(rows) * plant.STEP_MS
             self.take()
             self.saved = journal.save(self.windower, self.saved)
-            self.windower = steps.new_windower(self.config, self.model.info, self.store)
-            self.windower.fleet.clock = self.saved.clock
+            self.windower = Windower(self.config, self.catalogue, self.store)
+            self.windower.roster.clock = self.saved.clock
             journal.restore(self.windower, self.saved, lambda _: True)
 
     def add(self, rows):
@@ -62,7 +67,7 @@ class Stream:
             .to_json(orient="records", date_format="iso", double_precision=15)
         )
         records = [Record(json.dumps(message).encode()) for message in sent]
-        decoded = Decoder(self.config, self.model.info.channels).decode(records, 2e12)
+        decoded = Decoder(self.config, self.catalogue.columns).decode(records, 2e12)
         assert self.windower.add(decoded.readings).refused == []
 
     def take(self, **options):

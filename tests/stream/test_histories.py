@@ -22,9 +22,9 @@ from dts_stream.stream.roots import Checkpoint, Job, Root
 from dts_stream.stream.shard import Shard
 from dts_stream.stream.slices import Cover, Slice, Stamp, cut
 from dts_stream.windows.readings import Readings, Schema
-from dts_stream.windows.windower import Windower
+from tests.windows.support import windower_of
 
-HISTORIES, GROUPS = int(os.environ.get("DTS_HISTORIES", 2000)), 10
+HISTORIES, GROUPS = int(os.environ.get("DTS_HISTORIES", 2000)), 4
 STEP_MS, START_MS, DAY_MS = 60_000, 1_800_000_000_000, 86_400_000
 WINDOW, LOOKAHEAD, CONTEXT, LATENESS = 16, 4, 12, 100
 SLACK_MS = STEP_MS + 60_000
@@ -122,9 +122,11 @@ class History:
         self.runs += 1
         self.shards, self.committer, self.shuffle = [], Committer(), []
         for number in range(count):
-            windower = Windower(self.config, Schema(STEP_MS, ("x", "y")), CONTEXT, self.kafka.store)
-            windower.fleet.most_bytes = self.rng.choice([1, 1 << 30, 1 << 30])
-            root = Root(number, count, Job.of(self.config, windower), str(self.runs))
+            windower = windower_of(
+                self.config, Schema(STEP_MS, ("x", "y")), CONTEXT, self.kafka.store
+            )
+            windower.roster.most_bytes = self.rng.choice([1, 1 << 30, 1 << 30])
+            root = Root(number, count, Job.of(self.config, windower.catalogue), str(self.runs))
             self.shards.append(Shard.begin(windower, root, origin, self.config))
         self.at = [
             origin.starts[n].offset if n in origin.starts else 0 for n in range(len(self.topic))
@@ -216,7 +218,7 @@ def check(seed):
             history.commit()
         if event == "silence" and following:
             for shard in history.shards:
-                shard.windower.fleet.clock.silence_ms += max(following[0] - history.now_ms, 0)
+                shard.windower.roster.clock.silence_ms += max(following[0] - history.now_ms, 0)
             history.send()
     history.catch_up()
     history.send(flush=True)

@@ -15,17 +15,17 @@ from dts_stream.stream.roots import Job, Root
 from dts_stream.stream.shard import Shard
 from dts_stream.stream.slices import Batch, Cover, Slice, Stamp, cut, shard_of
 from dts_stream.windows.readings import Schema
-from dts_stream.windows.windower import Windower
 from tests.stream.checks import messages
+from tests.windows.support import windower_of
 
 STEP_MS, NOW_MS = 1000, 1.8e12
 
 
 def new_shard(store=None, root=None):
-    windower = Windower(
+    windower = windower_of(
         Config(), Schema(STEP_MS, tuple(plant.CHANNELS)), 64, store or MemoryStore()
     )
-    return Shard.resume(windower, root or Root(0, 1, Job.of(Config(), windower)))
+    return Shard.resume(windower, root or Root(0, 1, Job.of(Config(), windower.catalogue)))
 
 
 def slices(sent, stamp, shards=1):
@@ -46,7 +46,7 @@ def after_a_minute(first, later=None, tick_s=1, moves=False):
     for second in range(tick_s, 70, tick_s):
         now_ms = NOW_MS + second * 1000
         if moves:
-            shard = new_shard(shard.windower.fleet.store, shard.save())
+            shard = new_shard(shard.windower.roster.store, shard.save())
         if later:
             shard.take(slices([], later(now_ms))[0], now_ms)
         shard.advance(now_ms)
@@ -107,13 +107,13 @@ def test_the_journal_stays_in_proportion_to_memory_and_in_bounded_pieces(monkeyp
         shard.take(slices(sent, Stamp(NOW_MS))[0], NOW_MS)
         list(shard.ready())
         root = shard.save()
-    fleet = shard.windower.fleet
-    sizes = [len(fleet.store.get(ref)) for ref in root.journal.entries]
-    assert sum(sizes) < 4 * sum(track.size for track in fleet.active.values())
+    roster = shard.windower.roster
+    sizes = [len(roster.store.get(ref)) for ref in root.journal.entries]
+    assert sum(sizes) < 4 * sum(track.size for track in roster.active.values())
     assert max(sizes) < 80_000
     ours, restored = (
         [h[:4] for ready in each.ready(flush=True) for h in ready.headings]
-        for each in (new_shard(fleet.store, root), shard)
+        for each in (new_shard(roster.store, root), shard)
     )
     assert sorted(ours) == sorted(restored) != []
 

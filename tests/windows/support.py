@@ -1,11 +1,14 @@
 """A windower under a clock of the test's own, and a consumer that keeps the highest revisions."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from dts_stream.config import load_config
+from dts_stream.config.fleet import FleetConfig, Pin
+from dts_stream.fleet.catalogue import Catalogue
 from dts_stream.state import journal
 from dts_stream.state.memory import MemoryStore
-from dts_stream.windows.readings import Readings, Schema
+from dts_stream.windows.readings import DeviceKind, Readings, Schema
 from dts_stream.windows.rules import FIRST_REVISION, PER_VALUE
 from dts_stream.windows.windower import Windower
 
@@ -19,19 +22,26 @@ def at(*steps, series="a"):
     return [(series, step, step, -step) for step in steps]
 
 
+def windower_of(config, schema, context, store):
+    """One that has a given model, of which it needs to know no more than this."""
+    kind = DeviceKind(schema, context, model="model", fixed=True)
+    config = replace(config, fleet=FleetConfig(pin=(Pin(model="model"),)))
+    return Windower(config, Catalogue(config, [kind]), store)
+
+
 class Run:
     """Times are in steps after the epoch. A reading is sent long after its time, unless told."""
 
     def __init__(self, step_ms=1000, windows=SMALL, context=6, now_ms=NOW_MS, **limits):
         self.config, self.context = load_config(windows=windows, limits=limits), context
         self.step_ms, self.store, self.journal = step_ms, MemoryStore(), journal.Journal()
-        self.windower = Windower(self.config, Schema(step_ms, ("x", "y")), context, self.store)
+        self.windower = windower_of(self.config, Schema(step_ms, ("x", "y")), context, self.store)
         self.top, self.phases, self.count, self.now_ms = {}, {}, 0, now_ms
-        self.windower.fleet.clock.advance(now_ms, now_ms)
+        self.windower.roster.clock.advance(now_ms, now_ms)
 
     @property
     def layout(self):
-        return self.windower.rules.layout
+        return self.windower.catalogue.rules(self.windower.catalogue.given[0]).layout
 
     def add(self, rows, punctual=False):
         times = np.array([round(row[1] * self.step_ms) for row in rows], np.int64)
@@ -60,7 +70,7 @@ class Run:
         return sent
 
     def wait(self, seconds, caught_up=True):
-        sent, clock = [], self.windower.fleet.clock
+        sent, clock = [], self.windower.roster.clock
         for _ in range(seconds):
             self.now_ms += 1000
             clock.advance(self.now_ms, self.now_ms if caught_up else 0)
@@ -70,20 +80,19 @@ class Run:
     def skip(self, seconds):
         """As if the job were stopped for so long, and then caught up."""
         self.now_ms += seconds * 1000
-        self.windower.fleet.clock.advance(self.now_ms, self.now_ms)
+        self.windower.roster.clock.advance(self.now_ms, self.now_ms)
 
     def save(self):
         self.journal = journal.save(self.windower, self.journal)
-        self.store.drop(self.windower.fleet.garbage)
-        self.windower.fleet.garbage = []
+        self.store.drop(self.windower.roster.garbage)
+        self.windower.roster.garbage = []
 
     def restart(self, schema=None, **windows):
         self.save()
         self.config = load_config(windows=SMALL | windows) if windows else self.config
-        self.windower = Windower(
-            self.config, schema or self.windower.schema, self.context, self.store
-        )
-        self.windower.fleet.clock = self.journal.clock
+        schema = schema or self.windower.catalogue.given[0].schema
+        self.windower = windower_of(self.config, schema, self.context, self.store)
+        self.windower.roster.clock = self.journal.clock
         if not journal.restore(self.windower, self.journal, lambda _: True):
             self.journal.spare_bytes = 0
 

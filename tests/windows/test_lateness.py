@@ -78,9 +78,9 @@ def test_the_store_stops_growing_and_a_series_that_has_gone_leaves_nothing_in_it
     (run, now), sizes = default_run(HOUR_MS), []
     for first in range(now, now + 4000, 500):
         live(run, range(first, first + 500), 50)
-        sizes.append(len(run.windower.fleet.active["a"].index))
+        sizes.append(len(run.windower.roster.active["a"].index))
     assert max(sizes) <= 5
-    run.windower.fleet.clock.silence_ms += 30 * DAY_MS
+    run.windower.roster.clock.silence_ms += 30 * DAY_MS
     for _ in range(2):
         run.take()
         run.skip(30 * 86_400)

@@ -44,7 +44,7 @@ def test_the_reading_nearest_its_step_wins_each_channel_and_the_others_are_count
     run = Run()
     run.add([("a", 1.3, 1, 1), ("a", 0.9, 2, NAN), ("a", 0.6, 3, 3)])
     run.take(flush=True)
-    assert run.row(1) == [2, 1] and run.windower.fleet.displaced == 3
+    assert run.row(1) == [2, 1] and run.windower.roster.rejected == {("shared_step", ""): 3}
 
 
 def test_silence_yields_windows_up_to_max_gap_and_then_expires():
@@ -102,7 +102,7 @@ def test_many_readings_in_each_step_leave_none_unmeasured_and_take_no_memory():
         run.take()
     run.take(flush=True)
     assert run.lacks(range(12)) == [] and run.phases == {"a": 0}
-    assert run.windower.fleet.active["a"].size < 1000
+    assert run.windower.roster.active["a"].size < 1000
 
 
 def test_a_timer_set_for_the_next_due_time_misses_nothing():
@@ -126,7 +126,7 @@ def test_series_beyond_the_memory_go_to_the_store_and_lose_nothing():
         run.add([row for name in names for row in at(*range(first, first + 50), series=name)])
         run.take()
         run.save()
-        assert sum(track.size for track in run.windower.fleet.active.values()) <= 1 << 20
+        assert sum(track.size for track in run.windower.roster.active.values()) <= 1 << 20
     run.take(flush=True)
     assert not any(run.lacks(range(300), name) for name in names)
 

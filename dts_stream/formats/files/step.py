@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from dts_stream.errors import DtsError
-from dts_stream.windows.grid import DAY_MS, HOUR_MS, ROUND_MS
+from dts_stream.windows.grid import DAY_MS, HOUR_MS
+from dts_stream.windows.step import common_step, roundest
 
 _UNITS = {"d": DAY_MS, "h": HOUR_MS, "min": 60_000, "s": 1000, "ms": 1}
 _SAMPLE_ROWS = 500_000
@@ -54,13 +55,12 @@ def infer_step(
         if expected_ms:
             return expected_ms
         raise DtsError("no series has two different times, so the step is unknown; give --step")
-    step_ms = int(np.gcd.reduce(apart))
-    if np.mean(apart == step_ms) < 0.05 or np.quantile(apart, 0.9) > 50 * step_ms:
+    if not (step_ms := common_step(apart)):
         # Rows may each bring a few channels of one step, so follow a single channel.
         measured = ~np.isnan(values)
         rows = measured[:, measured.sum(axis=0).argmax()]
         own = intervals(series[rows], time_ms[rows])
-        step_ms = _usual(own[own > 0] if own.any() else apart)
+        step_ms = roundest(own[own > 0] if own.any() else apart)
     if expected_ms:
         # A few readings far apart are gaps, not evidence of a longer step.
         sparse = step_ms > expected_ms and (len(apart) < 8 or np.mean(apart == expected_ms) > 0.02)
@@ -74,19 +74,6 @@ def infer_step(
     if np.ptp(apart) and np.mean((apart >= 28 * DAY_MS) & (apart <= 31 * DAY_MS)) > 0.9:
         raise DtsError("the readings are calendar months apart, which is no fixed step")
     return step_ms
-
-
-def _usual(apart: np.ndarray) -> int:
-    """The roundest length that fits the shortest common interval, through jitter and gaps."""
-    centre = np.quantile(apart, 0.25, method="higher")
-    for _ in range(3):
-        near = apart[np.abs(apart - centre) <= centre / 2]
-        centre = np.quantile(near, 0.5, method="higher")
-    if np.mean(near == centre) > 0.75:
-        return int(centre)
-    slack = 0.005 * centre + 3 * near.std() / np.sqrt(len(near))
-    rounded = (max(round(near.mean() / unit), 1) * unit for unit in ROUND_MS)
-    return next((ms for ms in rounded if abs(ms - near.mean()) <= slack), int(centre))
 
 
 def choose_step(

@@ -1,0 +1,95 @@
+"""Fit a candidate to a kind's recent readings, and set it against the serving model.
+
+The newest part of each stretch is kept from the fit. Values are hidden in it, and both fill them.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from dts_stream.config.channels import ChannelConfig
+from dts_stream.formats.files.grid import Grid
+from dts_stream.formats.files.kinds import infer_kinds
+from dts_stream.model.span import LEAD, MARGIN, PAST, WINDOW
+from dts_stream.monitoring.audit import score
+from dts_stream.windows.batch import Layout, Series, Spans, cut
+from dts_stream.windows.gaps import LONG
+from dts_stream.windows.readings import DeviceKind
+
+if TYPE_CHECKING:
+    from dts_stream.model.imputer import Imputer
+
+HELD_OUT = 0.2
+TRIALS = 256  # windows with a gap each; the two models' errors on them differ by about 1% by chance
+MARGIN_TO_WIN = 0.99
+RECENT = 0.3  # of the readings, for a second candidate that knows only the time since a drift
+_LAYOUT = Layout(PAST + LEAD, WINDOW, MARGIN)
+
+
+class Verdict(NamedTuple):
+    winner: "Imputer | None"  # None where the serving model stays
+    error: float  # the best model's, as a share of a straight line's
+    drifted: bool = False  # the winner was fitted to the newest readings alone
+
+
+def hold_contest(
+    kind: DeviceKind, stretches: list[Series], serving: "Imputer", drift: bool
+) -> Verdict:
+    """With `drift`, a second candidate is fitted to the newest readings alone."""
+    ends = [
+        len(each.values) - int(HELD_OUT * (RECENT if drift else 1) * len(each.values))
+        for each in stretches
+    ]
+    trials = _trials(stretches, ends)
+    if not len(trials):
+        return Verdict(None, np.nan)
+    best = Verdict(None, _error(serving, trials))
+    to_beat = MARGIN_TO_WIN * best.error
+    for share in (1, RECENT) if drift else (1,):
+        firsts = (int((1 - share) * end) for end in ends)
+        history = [
+            Series(each.key, each.start + first, each.values[first:end])
+            for each, first, end in zip(stretches, firsts, ends, strict=True)
+        ]
+        candidate = fit(kind, history)
+        if (error := _error(candidate, trials)) < to_beat:
+            best, to_beat = Verdict(candidate, error, share < 1), error
+    return best
+
+
+def fit(kind: DeviceKind, history: list[Series]) -> "Imputer":
+    """In closed form, on the CPU, which leaves a GPU to the stream."""
+    from dts_stream.model.training import train
+
+    (step_ms, channels), lengths = kind.schema, [len(each.values) for each in history]
+    steps = np.concatenate([each.start + np.arange(len(each.values)) for each in history])
+    values, owner = (
+        np.concatenate([each.values for each in history]),
+        np.repeat(range(len(history)), lengths),
+    )
+    grid = Grid(
+        [each.key for each in history], step_ms, np.zeros(len(history), int), owner, steps, values
+    )
+    declared = {n: k for n, k in zip(channels, kind.kinds, strict=False) if k != ChannelConfig()}
+    kinds = infer_kinds(channels, grid) | declared
+    return train(history, channels, step_ms, budget_s=0, kinds=kinds, device="cpu")
+
+
+def _trials(stretches: list[Series], ends: list[int]) -> Spans:
+    places = [
+        (each, at)
+        for each, end in zip(stretches, ends, strict=True)
+        for at in range(end, len(each.values) - WINDOW + 1, 2)
+    ]
+    rng = np.random.default_rng(len(places))
+    chosen = [places[index] for index in rng.integers(len(places), size=TRIALS)] if places else []
+    values = [
+        cut(each.values[None], at - _LAYOUT.context, at - _LAYOUT.context + _LAYOUT.span)[0]
+        for each, at in chosen
+    ]
+    return Spans(_LAYOUT, np.array([each.start + at for each, at in chosen]), np.array(values))
+
+
+def _error(model: "Imputer", trials: Spans) -> float:
+    scores = score(model, trials, range(len(trials)), LONG)
+    return float(scores.error.sum() / max(scores.linear.sum(), 1e-12))

@@ -1,0 +1,90 @@
+"""When each discovered kind of device gets a new fit. It runs beside the stream, on one core."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dts_stream.errors import DtsError, reason_for
+from dts_stream.fleet.recent import Recent
+from dts_stream.fleet.registry import Files
+from dts_stream.monitoring import metrics
+from dts_stream.windows.readings import DeviceKind, Ready
+
+if TYPE_CHECKING:
+    from dts_stream.model.imputer import Imputer
+
+log = logging.getLogger(__name__)
+
+FIRST_ROWS = 512  # with fewer, a fit gains nothing on what each window's own context shows
+GROWTH = 0.4  # of the rows at hand must be new for another fit
+DRIFT = 1.15  # times the error at the last fit: when the audit finds more, one is due at once
+DUTY = 0.2  # of one core's time
+MOST_KINDS = 256  # that are learned at once, each from up to 1 MB of readings
+
+
+@dataclass
+class _Pupil:
+    kind: DeviceKind
+    recent: Recent
+    error: float = math.nan  # by the last contest
+    drifting: bool = False
+    at: float = 0.0
+
+    @property
+    def due(self) -> bool:
+        return self.recent.fresh >= max(FIRST_ROWS, GROWTH * self.recent.rows * (not self.drifting))
+
+
+class Learner:
+    def __init__(self) -> None:
+        self._pupils: dict[str, _Pupil] = {}
+        self._lock, self._rest_until = threading.Lock(), 0.0
+
+    def note(self, ready: Ready, kind_id: str, audited: float) -> None:
+        """`audited` is the serving model's recent error, as a share of a straight line's."""
+        with self._lock:
+            if not (pupil := self._pupils.get(kind_id)):
+                if len(self._pupils) >= MOST_KINDS:
+                    return
+                recent = Recent(ready.spans.layout.window, len(ready.kind.schema.channels))
+                pupil = self._pupils[kind_id] = _Pupil(ready.kind, recent)
+            pupil.recent.add(ready)
+            pupil.drifting |= audited > DRIFT * pupil.error
+
+    def learn(self, serving: Callable[[DeviceKind], "Imputer"]) -> dict[str, Files]:
+        """Hold the contest that has waited longest, if one is due. Returns its winner, if any."""
+        with self._lock:
+            due = [pupil for pupil in self._pupils.values() if pupil.due]
+            if not due or time.monotonic() < self._rest_until:
+                return {}
+            pupil = min(due, key=lambda each: each.at)
+            stretches, drifting, pupil.drifting = pupil.recent.take(), pupil.drifting, False
+        from dts_stream.fleet.contest import RECENT, hold_contest
+
+        began, kind = time.thread_time(), pupil.kind
+        try:
+            verdict = hold_contest(kind, stretches, serving(kind), drifting)
+        except (DtsError, ArithmeticError, RuntimeError, ValueError) as error:
+            log.info("the kind %s was not fitted: %s", kind.id, reason_for(error))
+            metrics.refit("failed")
+            return {}
+        finally:
+            pupil.at = time.monotonic()
+            self._rest_until = pupil.at + (time.thread_time() - began) * (1 / DUTY - 1)
+        pupil.error = verdict.error
+        metrics.refit("won" if verdict.winner else "lost")
+        if not verdict.winner:
+            return {}
+        if verdict.drifted:
+            with self._lock:
+                pupil.recent.forget_older(1 - RECENT)
+        log.info(
+            "the kind %s has a new model, at %.2f of a straight line's error",
+            kind.id,
+            verdict.error,
+        )
+        return {kind.id: Files(*verdict.winner.files())}

@@ -1,0 +1,88 @@
+"""A series' first readings, held until they show its step and its channels."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+import msgspec
+import numpy as np
+
+from dts_stream.windows.readings import DeviceKind, Fields, Readings, Schema
+from dts_stream.windows.rules import Rules
+from dts_stream.windows.step import is_regular, usual_step
+
+# Readings of one channel. No window closes on fewer than the first, so waiting for them costs no
+# time. If they are irregular, as a shuffled backlog's are, four times as many are waited for.
+FIRST_LOOK, LAST_LOOK = 17, 1088
+MOST_READINGS = 100_000
+
+
+class Newcomer(msgspec.Struct, array_like=True):
+    readings: list[tuple[int, int, Fields]] = []  # each with its time, and its message's
+    counts: dict[str, int] = {}  # by field
+    look_at: int = FIRST_LOOK
+    moved_ms: float = 0  # on the silence clock
+
+    def add(self, time_ms: int, sent_ms: int, fields: Fields, arrival_ms: float) -> bool:
+        """Returns whether there are now enough."""
+        if any(time_ms == at and fields == same for at, _, same in self.readings[-FIRST_LOOK:]):
+            return False
+        self.readings.append((time_ms, sent_ms, fields))
+        self.moved_ms, most = arrival_ms, 0
+        for name in fields:
+            self.counts[name] = count = self.counts.get(name, 0) + 1
+            most = max(most, count)
+        if most >= self.look_at:
+            self.look_at *= 4
+            step_ms = self.step_ms()
+            return most >= LAST_LOOK or bool(step_ms and is_regular(self._times(), step_ms))
+        return len(self.readings) >= MOST_READINGS
+
+    def step_ms(self) -> int:
+        """0 if all are of one time."""
+        return usual_step(np.diff(times)) if len(times := self._times()) > 1 else 0
+
+    def column(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """A field's times, in order, and its values."""
+        pairs = sorted((at, fields[name]) for at, _, fields in self.readings if name in fields)
+        return np.array([at for at, _ in pairs], np.int64), np.array([v for _, v in pairs])
+
+    def as_readings(self, series: str) -> Readings:
+        time_ms, sent_ms, fields = zip(*self.readings, strict=True)
+        count, times = len(fields), (np.array(each, np.int64) for each in (time_ms, sent_ms))
+        return Readings(
+            [series] * count,
+            next(times),
+            np.empty((count, 0)),
+            np.zeros(count, int),
+            next(times),
+            list(fields),
+        )
+
+    def _times(self) -> np.ndarray:
+        """Of its commonest field, since each message may bring only a few of a step's."""
+        if not self.counts:
+            return np.empty(0, np.int64)
+        return np.unique(self.column(max(self.counts, key=self.counts.__getitem__))[0])
+
+
+class Catalogue(Protocol):
+    """Says of which kind of device a series is. The windows know models only through this."""
+
+    columns: tuple[str, ...]  # of the readings' `values`
+    given: list[DeviceKind]  # the models' own
+    shortest_step_ms: int  # to expect of a series that has shown none
+    in_use: Callable[[], Iterable[DeviceKind]]  # set by the windower
+
+    def rules(self, kind: DeviceKind) -> Rules: ...
+
+    def at_once(self, series: str, names: list[str]) -> DeviceKind | None:
+        """Where these fields leave no doubt."""
+
+    def settle(self, series: str, newcomer: Newcomer) -> tuple[DeviceKind, set[str]]:
+        """The kind, and the fields that are no channels."""
+
+    def resume(self, series: str, schema: Schema) -> DeviceKind:
+        """Of a series whose step and channels are known."""
+
+    def is_channel(self, series: str, name: str, time_ms: int, value: float) -> bool:
+        """For a field that a series brings later."""
