@@ -30,7 +30,8 @@ _ANCHORS = 64  # on each side, ever further apart
 _DEVIATIONS = 1.08  # hold 90%: most errors are small, and the variance has been added to
 _USUAL_TAILS, _TAIL_RANGE = 0.7, (0.4, 0.85)  # a residual's mean change over its root mean square
 _TAIL_POWER, _FEWEST_CHANGES = 0.7, 8  # how far that ratio is believed, and from how many
-_RESTING_ENDS = 8  # equal readings on each side of a gap, with which a channel is at rest
+_RESTING_ENDS = 8  # readings on each side of a gap, that show whether a channel is at rest
+_AT_REST, _PUSHED = 0.4, 0.65  # in reaches: the most that they differ by, and the least departure
 _ROWS_AT_ONCE = 8192
 _DAILY = np.tile(WAVES % 7 == 0, 2)
 
@@ -125,8 +126,9 @@ def _solve(
     level, reach = _between(residual, anchors, gap, curve)
     season = -table[gap, len(used) :] @ mix[len(used) :]
     departure, far = level - residual[gap], np.searchsorted(anchors, gap.start)
-    if not np.ptp(column[anchors[max(far - _RESTING_ENDS, 0) : far + _RESTING_ENDS]]):
-        departure *= 2 * np.abs(departure) > reach  # it most likely stays at rest, unless pushed
+    ends = column[anchors[max(far - _RESTING_ENDS, 0) : far + _RESTING_ENDS]]
+    if np.ptp(ends) <= _AT_REST * reach.max():  # it most likely stays so, unless clearly pushed
+        departure *= np.abs(departure) > _PUSHED * reach
     return np.stack([column[gap] + departure, reach * widening, season])
 
 

@@ -18,10 +18,11 @@ _TAIL = 12  # a span's bulk is all but one in so many of its readings, at each e
 _LONGEST_BURST = 3  # readings: whatever lasts longer really happened
 # A wild reading departs from its neighbours by so many ranges of the rest of its span.
 _RANGES, _RANGES_UNAIDED = 1.5, 4.0  # with a history's `leap` to go by, and without
-_BURST_FACTOR = 5  # two or three in a row, or one at a step, must depart so much further
+_BURST_FACTOR = 5  # two or three in a row, or one at a start, must depart so much further
 # With no history, nothing says how hard it may rain. Only a code such as 9999 is surely wild, or
 # so many ranges of the drizzle before.
 _CODE, _RANGES_FROM_REST = 9000.0, 200
+_IDLE = 0.1  # of the level after a start: the most before it
 _BELOW_REST = 10  # below a rest at zero, a departure counts so many times
 _LEAP_FACTOR = 3  # on the largest usual departure in a history
 _LASTING_SHARE, _BRIEF_SHARE = 0.999, 0.995  # the quantiles of changes that count as usual
@@ -168,7 +169,8 @@ def _wild(columns: np.ndarray, leap: np.ndarray, ranges: np.ndarray) -> np.ndarr
     side = np.pad(np.sign(readings - level), ((0, 0), (1, 1))) * beyond
     burst = (side[:, 1:-1] == side[:, 2:]) | (side[:, 1:-1] == side[:, :-2])
     around = np.pad(level, ((0, 0), (2, 2)), "edge")
-    burst |= 2 * np.abs(around[:, 4:] - around[:, :-4]) > size[:, None]  # a start may overshoot
+    off, on = np.abs(around[:, :-4]), around[:, 4:]
+    burst |= (2 * on > size[:, None]) & (off < _IDLE * on) & (readings > on)  # a start's inrush
     wild = np.empty(columns.shape, bool)
     np.put_along_axis(wild, order, excess > np.where(burst, _BURST_FACTOR, 1), 1)
     return wild
