@@ -5,10 +5,12 @@
     sampling/            the noise schedule, the sampler and reconstruction guidance
     network/             the denoiser
     chain, guided, paper the two presets, on tensors
+    screening, view      suspect measurements, and what the network is shown
+    variograms, kriging  a long gap in closed form; `bridging` and `counters` add the kinds
     imputer              the interface outward, on arrays; `folder` is its form on disk
     training/            fitting to a user's history
     pretraining/         making the weights in `base/`
 
-The rest of the package uses `Imputer`, `training.train`, and the torch-free `folder`, `estimate`
-and `kinds`.
+The rest of the package uses `Imputer`, `training.train`, and the torch-free `folder`, `estimate`,
+`kinds`, `view`, `bridging` and `counters`.
 """

@@ -1,7 +1,8 @@
 """One channel across one long gap: a regression on the others and the clock, and what is left of it
 kriged from the gap's ends. Needs no torch.
 
-The constants were chosen on the pretraining tables, with gaps of 60 to 700 steps.
+The constants were chosen on the pretraining tables with gaps of 60 to 700 steps, and checked on
+the benchmark files.
 """
 
 from typing import NamedTuple
