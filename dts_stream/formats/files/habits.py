@@ -82,8 +82,9 @@ class _Gaps:
         if len(length) < 2:
             return
         slack = np.minimum(_DRIFT * length, max(_MOST_DRIFT_MS[period_ms] / self._step_ms, 1))
-        near, exact = self._recur(period, slack), self._recur(period, 0.5).any(axis=0)
-        alike, thrice = near.any(axis=0), near.all(axis=0)
+        earlier, later = self._recur(period, slack)
+        alike, thrice = earlier | later, earlier & later
+        exact = np.logical_or(*self._recur(period, 0.5))
         for series in np.unique(self._series[alike]):
             own = slice(*np.searchsorted(self._series, [series, series + 1]))
             # Lost readings may recur by chance, but not most of them, and hardly to the step.
