@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 .PHONY: demo test gpu broker flink
 
-demo: .venv/.installed  ## Train on a simulated plant and stream it through Beam, in one process
+demo: .venv/.installed  ## Stream a simulated mixed fleet through Beam, in one process and with no training
 	$(BIN)/dts-stream demo
 
 test: .venv/.installed-test  ## Run the tests; pass options as PYTEST_ARGS="-m flink"

@@ -1,6 +1,7 @@
 """The demo: cut gaps into a table, stream it through `FillGaps`, and set fills beside the truth."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,17 +28,21 @@ if TYPE_CHECKING:
 
 HIDDEN_SHARE = 0.15
 MOST_ROWS, MOST_VALUES = 5000, 40_000  # streamed, so that a large file takes no longer
-SHOWN_STEPS = 16
+SHOWN_STEPS, SITE_ROWS = 16, 1800
 # Under names that no channel has, and with any date that a file may hold.
 _INPUT = {"series": "\0series", "time": "\0time", "time_unit": "ms"}
 _INPUT_DATES = {"time_floor": "0001-01-01", "max_ahead_s": 1e9}
 
 
-def simulated_plant() -> Dataset:
-    values = plant.simulate(6000)
-    time = pd.to_datetime((plant.FIRST_STEP + np.arange(len(values))) * plant.STEP_MS, unit="ms")
-    frame = pd.DataFrame(values, time.rename("time"), list(plant.CHANNELS))
-    return read_frame(frame, ReadOptions(), name="pump-1")
+def simulated_site() -> list[Dataset]:
+    """Devices that differ in their steps and their channels."""
+    site = []
+    for name, (step_ms, channels, simulate) in plant.DEVICES.items():
+        times = plant.FIRST_STEP * plant.STEP_MS + np.arange(SITE_ROWS) * step_ms
+        index = pd.to_datetime(times, unit="ms").rename("time")
+        frame = pd.DataFrame(simulate(SITE_ROWS), index, list(channels))
+        site.append(read_frame(frame, ReadOptions(), name=f"{name}-1"))
+    return site
 
 
 @dataclass(frozen=True)
@@ -63,41 +68,51 @@ class Outcome:
         )
 
 
-def stream(model: "Imputer", data: Dataset, later: np.ndarray) -> Outcome:
-    rows = np.flatnonzero(later)[: min(MOST_ROWS, MOST_VALUES // len(data.channels))]
-    truth = data.grid.rows(rows)
-    hidden = mixed(np.random.default_rng(0), truth.values.shape, HIDDEN_SHARE)
-    gappy = replace(truth, values=np.where(hidden, np.nan, truth.values))
-    messages = [
-        {_INPUT["series"]: gappy.keys[series], _INPUT["time"]: step * gappy.step_ms}
-        | dict(zip(data.channels, values, strict=True))
-        for series, step, values in zip(gappy.series, gappy.step, gappy.values, strict=True)
-        if not np.isnan(values).all()
-    ]
+def stream(site: Sequence[Dataset], model: "Imputer | None", device: str | None) -> Outcome:
+    """With no model, the pipeline discovers each device for itself."""
+    rng, messages, cut = np.random.default_rng(0), [], {}
+    for data in site:
+        most = min(MOST_ROWS, MOST_VALUES // len(data.channels))
+        truth = data.grid.rows(np.arange(len(data.grid.step))[:most])
+        hidden = mixed(rng, truth.values.shape, HIDDEN_SHARE)
+        gappy = replace(truth, values=np.where(hidden, np.nan, truth.values))
+        cut |= dict.fromkeys(gappy.keys, (data, truth, gappy))
+        messages += [
+            {_INPUT["series"]: gappy.keys[series], _INPUT["time"]: step * gappy.step_ms}
+            | dict(zip(data.channels, values, strict=True))
+            for series, step, values in zip(gappy.series, gappy.step, gappy.values, strict=True)
+            if not np.isnan(values).all()
+        ]
     config = load_config(
-        model={"device": model.device.partition(":")[0]},
+        model={"device": device},
+        fleet={"learn": False},  # so that the figures are the same each time
         input=_INPUT | _INPUT_DATES,
         metrics={"port": 0},
     )
     with tempfile.TemporaryDirectory() as scratch:
-        model.save(folder := Path(scratch, "model"))
+        if model:
+            model.save(Path(scratch, "model"))
         with Launch("direct", endless=False).pipeline() as pipeline:
             (
                 pipeline
                 | beam.Create(messages)
-                | FillGaps(folder, config)
+                | FillGaps(Path(scratch, "model") if model else None, config)
                 | beam.Map(lambda window: msgspec.json.encode(window))
                 | beam.io.WriteToText(f"{scratch}/windows", shard_name_template="")
             )
         windows = msgspec.json.Decoder().decode_lines(Path(scratch, "windows").read_bytes())
     windows.sort(key=lambda window: (window["id"], window["revision"]))
     latest = {window["id"]: window for window in windows}.values()
-    cells = pd.concat(_cells(window, data, truth, gappy) for window in latest)
-    return Outcome(len(messages), cells, {c.name: c.turn for c in model.info.columns})
+    cells = pd.concat(_cells(window, *cut[window["series"]]) for window in latest)
+    if model:
+        return Outcome(len(messages), cells, {c.name: c.turn for c in model.info.columns})
+    return Outcome(
+        len(messages), cells.assign(channel=cells["series"] + " " + cells["channel"]), {}
+    )
 
 
 def _cells(window: dict[str, Any], data: Dataset, truth: Grid, gappy: Grid) -> pd.DataFrame:
-    by_channel = window["channels"].values()
+    by_channel = [window["channels"][name] for name in data.channels]
     fields = {
         f: np.array([channel[f] for channel in by_channel], float) for f in ("values", "lo", "hi")
     }
@@ -108,6 +123,7 @@ def _cells(window: dict[str, Any], data: Dataset, truth: Grid, gappy: Grid) -> p
     return pd.DataFrame(
         {
             "id": window["id"],
+            "series": window["series"],
             "channel": np.repeat(data.channels, length),
             "time": np.tile(times.tz_localize(None), len(data.channels)),
             "flag": np.ravel([channel["flags"] for channel in by_channel]),

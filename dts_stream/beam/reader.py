@@ -43,7 +43,7 @@ class Reader:
         done = origin.starts.get(cursor.partition, Position())
         # A runner's checkpoint may lie before the group's commit, and a savepoint is another job's.
         overtaken = done.epoch == cursor.at.epoch and done.offset > cursor.at.offset
-        if not cursor.run or (origin.checkpoint and (overtaken or cursor.run != run)):
+        if overtaken or cursor.run != run:
             cursor.at = done
         cursor.run = run
         with ExitStack() as stack:

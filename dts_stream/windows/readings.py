@@ -72,7 +72,9 @@ class Readings:
 
     @classmethod
     def concat(cls, parts: Sequence["Readings"]) -> "Readings":
-        columns = (np.concatenate([getattr(part, name) for part in parts]) for name in _COLUMNS)
+        columns: list[Any] = [
+            np.concatenate([getattr(p, name) for p in parts]) for name in _COLUMNS
+        ]
         extras = [each for part in parts for each in part.extras or [None] * len(part)]
         return replace(cls([key for part in parts for key in part.series], *columns), extras=extras)
 

@@ -28,7 +28,9 @@ def running(model_dir):
     def run(config, model=model_dir):
         stop = threading.Event()
         with ThreadPoolExecutor(1) as pool:
-            worker = pool.submit(run_worker, str(model), config, False, stop)
+            worker = pool.submit(
+                run_worker, model if model == [] else str(model), config, False, stop
+            )
             try:
                 yield worker
             finally:

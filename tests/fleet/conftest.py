@@ -1,0 +1,3 @@
+from tests.stream.conftest import running, topics
+
+__all__ = ["running", "topics"]
