@@ -15,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir, closing
 from datetime import datetime
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,12 +80,13 @@ def _timed(cores: int, contestant: Callable[..., Any], *arguments: object) -> tu
         return time.process_time() - cpu, time.perf_counter() - wall
 
 
-def embedded(model: str, config: Config, _: Backlog) -> Callable[[], object]:
+def embedded(model: str | list[str], config: Config, _: Backlog) -> Callable[[], object]:
     """Default settings: context, intervals, forecasts and the self-audit are all paid for."""
     from dts_stream.model.imputer import Imputer
     from dts_stream.stream.worker import run_worker
 
-    Imputer.load(model)
+    Imputer.load(model) if isinstance(model, str) else Imputer.load()
+    import_module("dts_stream.fleet.models")
     return lambda: run_worker(model, config, True, threading.Event())
 
 

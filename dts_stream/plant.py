@@ -1,4 +1,4 @@
-"""A simulated pumping plant and its site, for the demo, tests and benchmarks. None of it is measured data."""
+"""A simulated plant and its site, for the demo, tests and benchmarks. None of it is measured."""
 
 import numpy as np
 

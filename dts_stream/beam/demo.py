@@ -70,7 +70,8 @@ class Outcome:
 
 def stream(site: Sequence[Dataset], model: "Imputer | None", device: str | None) -> Outcome:
     """With no model, the pipeline discovers each device for itself."""
-    rng, messages, cut = np.random.default_rng(0), [], {}
+    rng, messages = np.random.default_rng(0), []
+    cut: dict[str, tuple[Dataset, Grid, Grid]] = {}
     for data in site:
         most = min(MOST_ROWS, MOST_VALUES // len(data.channels))
         truth = data.grid.rows(np.arange(len(data.grid.step))[:most])

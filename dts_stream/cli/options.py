@@ -183,12 +183,11 @@ def read(path: Path, reading: ReadOptions, **more: Any) -> "Dataset":
 def read_for(path: Path, reading: ReadOptions, config: Config, model: Path | None) -> "Dataset":
     """Read the file as the model needs it, before torch takes its time and memory to load."""
     from dts_stream.api import schema
-    from dts_stream.formats.files.spans import check_max_gap
     from dts_stream.model.folder import read_info
 
     info = schema(read_info(model), config) if model else None
     data = read(path, reading, info=info, settings=config.input, declared=config.channels)
-    check_max_gap(config.windows, data.channels)
+    config.windows.check_channels(data.channels)
     return data
 
 

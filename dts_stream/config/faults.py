@@ -32,6 +32,11 @@ def find_fault(value: object, kind: Any, key: str = "") -> str | None:
             if fault := find_fault(given, members[name], inner):
                 return fault
         return f"{key}: {refusal}"  # each key is of its type, and the section's own check failed
+    if isinstance(value, list) and get_origin(kind) is tuple and _members(get_args(kind)[0], {}):
+        faults = (
+            find_fault(item, get_args(kind)[0], f"{key}[{n}]") for n, item in enumerate(value)
+        )
+        return next(filter(None, faults), None)
     # A password that was written in place of its source must not reach a log.
     shown = "not valid" if key.endswith("password") else _shown(value)
     return f"{key} is {shown}, but must be {_choices(inspect.type_info(kind))}"

@@ -22,22 +22,22 @@ if TYPE_CHECKING:
 HELD_OUT = 0.2
 TRIALS = 256  # windows with a gap each; the two models' errors on them differ by about 1% by chance
 MARGIN_TO_WIN = 0.99
-RECENT = 0.3  # of the readings, for a second candidate that knows only the time since a drift
+SHARES = 1, 0.3, 0.1  # of the readings, newest first: after a drift, each gives a candidate
 _LAYOUT = Layout(PAST + LEAD, WINDOW, MARGIN)
 
 
 class Verdict(NamedTuple):
     winner: "Imputer | None"  # None where the serving model stays
     error: float  # the best model's, as a share of a straight line's
-    drifted: bool = False  # the winner was fitted to the newest readings alone
+    share: float = 1  # of the readings, that the winner was fitted to
 
 
 def hold_contest(
     kind: DeviceKind, stretches: list[Series], serving: "Imputer", drift: bool
 ) -> Verdict:
-    """With `drift`, a second candidate is fitted to the newest readings alone."""
+    """With `drift`, further candidates are fitted to the newest readings alone."""
     ends = [
-        len(each.values) - int(HELD_OUT * (RECENT if drift else 1) * len(each.values))
+        len(each.values) - int(HELD_OUT * (SHARES[1] if drift else 1) * len(each.values))
         for each in stretches
     ]
     trials = _trials(stretches, ends)
@@ -45,7 +45,7 @@ def hold_contest(
         return Verdict(None, np.nan)
     best = Verdict(None, _error(serving, trials))
     to_beat = MARGIN_TO_WIN * best.error
-    for share in (1, RECENT) if drift else (1,):
+    for share in SHARES if drift else SHARES[:1]:
         firsts = (int((1 - share) * end) for end in ends)
         history = [
             Series(each.key, each.start + first, each.values[first:end])
@@ -53,7 +53,7 @@ def hold_contest(
         ]
         candidate = fit(kind, history)
         if (error := _error(candidate, trials)) < to_beat:
-            best, to_beat = Verdict(candidate, error, share < 1), error
+            best, to_beat = Verdict(candidate, error, share), error
     return best
 
 

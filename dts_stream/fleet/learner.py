@@ -63,7 +63,7 @@ class Learner:
                 return {}
             pupil = min(due, key=lambda each: each.at)
             stretches, drifting, pupil.drifting = pupil.recent.take(), pupil.drifting, False
-        from dts_stream.fleet.contest import RECENT, hold_contest
+        from dts_stream.fleet.contest import hold_contest
 
         began, kind = time.thread_time(), pupil.kind
         try:
@@ -79,9 +79,8 @@ class Learner:
         metrics.refit("won" if verdict.winner else "lost")
         if not verdict.winner:
             return {}
-        if verdict.drifted:
-            with self._lock:
-                pupil.recent.forget_older(1 - RECENT)
+        with self._lock:
+            pupil.recent.forget_older(1 - verdict.share)
         log.info(
             "the kind %s has a new model, at %.2f of a straight line's error",
             kind.id,

@@ -56,6 +56,7 @@ class Models:
         self._config, self._read, self._device = config, read, config.model.device
         self._offered = {path: Files.read(path, read) for path in model_paths(given, config)}
         self._given = {p: _Slot(f.load(p, self._device), f) for p, f in self._offered.items()}
+        self._seen: dict[str, Files] = {}
         self._found: dict[DeviceKind, _Slot] = {}
         for path, slot in self._given.items():
             _announce(kind_of(path, slot.model.info), slot.model)
@@ -150,8 +151,10 @@ class Models:
                 files = Files.read(path, self._read)
             except DtsError as error:
                 files = Files(str(error).encode(), b"")  # which is refused, once
-            if files != offered:
+            # Seen twice, so that a folder is not judged while it is being copied.
+            if files != offered and files == self._seen.get(path):
                 self._offered[path] = files
+            self._seen[path] = files
         self._registry.refresh()
 
 

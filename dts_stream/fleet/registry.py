@@ -12,6 +12,7 @@ import msgspec
 from kafka import TopicPartition
 
 from dts_stream.config import Config
+from dts_stream.errors import DtsError
 from dts_stream.formats.encode import Message
 from dts_stream.model import folder
 from dts_stream.state.packing import pack, unpack
@@ -39,6 +40,9 @@ class Files(msgspec.Struct, frozen=True):
     def load(self, name: str, device: str) -> "Imputer":
         from dts_stream.model.imputer import Imputer
 
+        # The process may have a sound copy under this id, which says nothing of these files.
+        if (info := folder.read_info(name, self.reader)).signed(self.weights).id != info.id:
+            raise DtsError(f"the model in {name} is damaged or edited; restore or retrain")
         return Imputer.load(name, self.reader, device)
 
 

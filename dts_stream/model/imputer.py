@@ -38,6 +38,7 @@ from dts_stream.windows.batch import cut
 
 _GENERATED_A_SEED = 128
 _RESIDENT = 4
+_MOST_TILES = 4  # passes that a long lookahead may make of one
 _loaded: dict[tuple[str, str, str], "Imputer"] = {}
 _loading = threading.Lock()
 
@@ -144,7 +145,7 @@ class Imputer:
         fits = 0 < horizon <= model.ahead and values.shape[1] - own.stop == model.margin
         after = slice(model.length - model.ahead, model.length - model.ahead + horizon)
         tiles = []
-        for at, place in self._tiles(own):
+        for at, place in self._tiles(own, values.shape[1] - own.stop):
             places = [place, after] if fits and at + model.window >= _size(own) else [place]
             tiles.append(self._estimate(straight, start + at, own.start + at, places, parts))
         estimate = self._finish([tile[0] for tile in tiles], values, own)
@@ -175,7 +176,7 @@ class Imputer:
         straight = kinds.straighten(values, self.info.columns)
         tiles = [
             self._draw(straight, start + at, own.start + at, place, count)
-            for at, place in self._tiles(own)
+            for at, place in self._tiles(own, values.shape[1] - own.stop)
         ]
         paths = np.concatenate(tiles, axis=2)
         for path in paths:
@@ -216,12 +217,16 @@ class Imputer:
             {name: state[name].cpu().contiguous().clone() for name in state}
         )
 
-    def _tiles(self, own: slice) -> Iterator[tuple[int, slice]]:
-        """Split a window into pieces: each one's offset, and its place in the model's core."""
+    def _tiles(self, own: slice, lookahead: int) -> Iterator[tuple[int, slice]]:
+        """Split a window into pieces: each one's offset, and its place in the model's core.
+
+        A lookahead beyond the core's margin is seen by shorter pieces, placed earlier.
+        """
         model = self.model
-        stop = model.length - model.ahead - model.margin
-        for at in range(0, _size(own), model.window):
-            yield at, slice(stop - min(model.window, _size(own) - at), stop)
+        further = min(max(lookahead - model.margin, 0), model.window - model.window // _MOST_TILES)
+        stop, size = model.length - model.ahead - model.margin - further, model.window - further
+        for at in range(0, _size(own), size):
+            yield at, slice(stop - min(size, _size(own) - at), stop)
 
     def _inputs(
         self, values: np.ndarray, start: np.ndarray, at: int, place: slice

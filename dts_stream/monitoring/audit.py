@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from dts_stream.filling import Flag, MaxGap, fill_spans
-from dts_stream.model.kinds import nearest_turn
+from dts_stream.model.kinds import held, nearest_turn
+from dts_stream.model.view import View
 from dts_stream.monitoring import metrics
 from dts_stream.windows.batch import Spans
 from dts_stream.windows.gaps import straight_line
@@ -109,6 +110,11 @@ def score(model: "Imputer", spans: Spans, seeds: Iterable[int], max_gap: MaxGap)
     """Hide a gap in each window, drawn by its seed."""
     own, truth = spans.layout.own, spans.values[:, spans.layout.own]
     hidden = np.stack([_gap(seed, *truth.shape[1:]) for seed in seeds]) & ~np.isnan(truth)
+    # Neither a suspect nor a held value says how well a gap is filled.
+    hidden &= ~View.of(spans.values, slice(0, spans.layout.due), model.info.columns, None).suspect(
+        own
+    )
+    hidden[..., held(model.info.columns)] = False
     values = spans.values.copy()
     values[:, own][hidden] = np.nan
     filled = fill_spans(model, Spans(spans.layout, spans.start, values), max_gap)

@@ -1,5 +1,7 @@
 """Readings onto the grid: the rules that files and streams share."""
 
+from typing import Any
+
 import numpy as np
 
 HOUR_MS = 3_600_000
@@ -19,7 +21,7 @@ def distance(offset_ms: np.ndarray) -> np.ndarray:
     return 2 * np.abs(offset_ms) + (offset_ms < 0)
 
 
-def offset_of(distances: np.ndarray) -> np.ndarray:
+def offset_of(distances: Any) -> Any:
     """The inverse of `distance`."""
     return (distances >> 1) * (1 - 2 * (distances & 1))
 

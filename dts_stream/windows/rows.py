@@ -3,7 +3,7 @@
 The result does not depend on the order of the readings, and a repeat changes nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -101,21 +101,24 @@ def join(parts: Sequence[Rows]) -> Rows:
     return Rows(np.concatenate(tables), parts[0].channels)
 
 
-def merge(rows: Rows, step: np.ndarray, rank: np.ndarray, values: np.ndarray) -> Merged:
-    """Add readings, which come in order of arrival."""
+def merge(
+    rows: Rows, step: np.ndarray, rank: np.ndarray, values: np.ndarray, held: Container[int] = ()
+) -> Merged:
+    """Add readings, which come in order of arrival. In a `held` channel, a step's last one wins."""
     observed = values == values
     count = observed.sum(axis=1)
     onward = not len(rows) or step[0] > rows.table[-1, _STEP]
     if onward and count.all() and (step[1:] > step[:-1]).all():
         return Merged(join([rows, Rows.of(step, count, rank[:, None], values)]), step, 0)
     first, stop = rows.step.searchsorted((step.min(), step.max() + 1))
-    contested, changed, displaced = _contest(rows[first:stop], step, rank, values, observed)
+    contested, changed, displaced = _contest(rows[first:stop], step, rank, values, held)
     return Merged(join([rows[:first], contested, rows[stop:]]), changed, displaced)
 
 
 def _contest(
-    rows: Rows, step: np.ndarray, rank: np.ndarray, values: np.ndarray, observed: np.ndarray
+    rows: Rows, step: np.ndarray, rank: np.ndarray, values: np.ndarray, held: Container[int]
 ) -> Merged:
+    observed = values == values
     source, channel = observed.nonzero()
     steps = np.union1d(rows.step, step[source])
     shape, old = (len(steps), rows.channels), steps.searchsorted(rows.step)
@@ -137,7 +140,9 @@ def _contest(
     for index, at, value, place in zip(rivals.tolist(), *columns, strict=True):
         if value == standing[at] and not (place ^ standing_rank[at]) & ~(EARLY | TARDY):
             counted[index] = False
-        if (place, -value) < (standing_rank[at], -standing[at]):
+        places = place, standing_rank[at]
+        ours, theirs = map(_last_first, places) if at % shape[1] in held else places
+        if (ours, -value) < (theirs, -standing[at]):
             standing[at], standing_rank[at] = value, place
     received = np.bincount(row[counted], minlength=len(steps))
 
@@ -148,3 +153,8 @@ def _contest(
         steps, count + received, best if (kept_rank == best).all() else kept_rank, kept
     )
     return Merged(merged, steps[received > 0], int(counted.sum()) - len(first))
+
+
+def _last_first(rank: int) -> int:
+    """The rank, with the later time in the place of the nearer."""
+    return (rank & (EARLY | TARDY)) - 2 * int(offset_of(np.int64(rank % EARLY >> 1)))

@@ -4,6 +4,9 @@ import numpy as np
 
 from dts_stream.windows.grid import ROUND_MS
 
+# Intervals at random are this near whole steps six times in ten, so hardly ever nine.
+_OFF_STEP, _NEARLY_ALL = 0.3, 0.9
+
 
 def usual_step(apart: np.ndarray) -> int:
     """From the intervals between one channel's readings, none of which is 0."""
@@ -33,5 +36,7 @@ def roundest(apart: np.ndarray) -> int:
 
 
 def is_regular(time_ms: np.ndarray, step_ms: int, share: float = 0.5) -> bool:
-    """Whether this share of the readings come about a step after the one before."""
-    return bool(np.mean(np.abs(np.diff(time_ms) - step_ms) <= step_ms / 4) >= share)
+    """Whether this share of the readings come a step apart, and nearly all whole steps apart."""
+    steps = np.diff(time_ms) / step_ms
+    whole = np.abs(steps - np.rint(steps).clip(1)) <= _OFF_STEP
+    return bool(whole.mean() >= _NEARLY_ALL and np.mean(whole & (steps < 1.5)) >= share)

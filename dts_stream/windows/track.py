@@ -152,7 +152,11 @@ class Track:
         if np.abs(offset_ms).max() > self.rules.step_ms / 4:
             step, offset_ms = self._apart(step, offset_ms)
         before, values = self.rows.step, log[:, LOG_HEAD:].view(np.float64)
-        self.rows, changed, displaced = merge(self.rows, step, ranks(offset_ms, log[:, 1]), values)
+        rank, held = (
+            ranks(offset_ms, log[:, 1]),
+            list(map(self.schema.channels.index, self.rules.held)),
+        )
+        self.rows, changed, displaced = merge(self.rows, step, rank, values, held)
         self.log, self.saved_log = bytearray(), 0
         self.changed_from = min(self.changed_from, int(step.min()))
         if not len(changed):

@@ -85,9 +85,7 @@ def test_a_mixed_topic_needs_no_model_and_what_is_learned_is_listed_exported_and
         listed = subprocess.run(
             cli("fleet", *topics.options, "--json"), capture_output=True, text=True
         )
-        return {
-            tuple(row["channels"])[0]: row for row in map(json.loads, listed.stdout.splitlines())
-        }
+        return {row["channels"][0]: row for row in map(json.loads, listed.stdout.splitlines())}
 
     with running(topics.config(), model=[]):
         eventually(lambda: "learned" in fleet().get("flow", {}).get("model", ""))

@@ -204,3 +204,16 @@ def test_absurd_values_stay_in_their_own_window(imputer):
     assert filled.estimate.value[0, 8:12, 0].tobytes() == spans.values[0, 200:204, 0].tobytes()
     assert np.isfinite([filled.estimate.strength, filled.estimate.residual]).all()
     assert not any(filled.fallback[1:])
+
+
+def test_a_longer_lookahead_shows_the_network_a_gaps_far_end(imputer):
+    truth, errors = plant.simulate(6000, 7), []
+    for lookahead in (16, 40):
+        layout = Layout(imputer.info.context, 32, lookahead)
+        start = np.arange(8, 160) * 32
+        whole = truth[start[:, None] + np.arange(layout.span) - layout.context]
+        gappy, gap = whole.copy(), slice(layout.own.stop - 8, layout.own.stop + 17)
+        gappy[:, gap] = np.nan
+        filled = fill_spans(imputer, Spans(layout, plant.FIRST_STEP + start, gappy), 48)
+        errors.append(np.abs(filled.estimate.value - whole[:, layout.own]).mean())
+    assert errors[1] < 0.97 * errors[0]

@@ -144,6 +144,15 @@ def test_a_held_value_stands_for_longer_than_any_span_and_a_late_report_revises_
     assert list(ours["valve"][10:]) == [40.0] * 390 + [0.0] * 800 + [80.0] * 200
 
 
+def test_of_a_held_channels_reports_in_one_step_the_last_stands(model):
+    frame, stream = table()[:64], Stream(model)
+    times = TIMES[10] + pd.to_timedelta([3, 0, -2], unit="min")
+    stream.add(pd.DataFrame({"valve": [20.0, 80.0, 40.0]}, times.rename("time")))
+    stream.send(frame)
+    stream.take(flush=True)
+    assert set(stream.table["valve"][10:64]) == {20.0}
+
+
 def test_a_counters_rise_is_spread_over_its_gap_once_the_end_is_known(model):
     frame, stream = table(), Stream(model)
     frame.loc[TIMES[500:545], "energy"] = np.nan

@@ -5,25 +5,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dts_stream.config.windows import OTHERS, WindowConfig
-from dts_stream.errors import DtsError
-from dts_stream.formats.files.cells import quoted
+from dts_stream.config.windows import WindowConfig
 from dts_stream.formats.files.grid import Grid
 from dts_stream.model import kinds
 from dts_stream.model.folder import ModelInfo
 from dts_stream.windows.batch import Layout, Spans
 
 
-def check_max_gap(config: WindowConfig, channels: tuple[str, ...]) -> None:
-    if unknown := [name for name in config.gap_table if name not in (OTHERS, *channels)]:
-        raise DtsError(f"max_gap names {quoted(unknown)}, but the channels are {quoted(channels)}")
-
-
 class Cutter:
     """One grid, for one model and its settings."""
 
     def __init__(self, grid: Grid, info: ModelInfo, config: WindowConfig) -> None:
-        check_max_gap(config, info.channels)
+        config.check_channels(info.channels)
         self.grid, self.max_gaps = grid, config.max_gaps(info.channels, info.step_ms)
         self._held = kinds.held(info.columns)
         first, last = grid.runs()
