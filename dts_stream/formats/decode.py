@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, time
 from functools import lru_cache
@@ -16,11 +16,15 @@ from dts_stream.config.stream import RECORD_TIME
 from dts_stream.errors import DtsError
 from dts_stream.formats.documents import BAD_QUALITY, Reader
 from dts_stream.formats.fields import FieldReader
+from dts_stream.formats.plain import plain_reader
 from dts_stream.formats.times import Refused, parse_time
 from dts_stream.formats.values import EXACT_INTEGERS, ValueRules, is_rounded
 from dts_stream.windows.readings import Fields, Readings
 
 _LAST_MS = 190_000_000_000_000  # in 7990, which leaves room for any window's date
+_MOST_MISSES = 16  # in a row, after which the rest of a batch is not tried by the shortcut
+
+_Found = tuple[str, Any, Sequence[Any], Fields | None]  # the series, its raw time, cells and extras
 
 
 class Record(NamedTuple):
@@ -53,38 +57,34 @@ class Decoder:
         self._ahead_ms = source.max_ahead_s * 1000
         self._rules, self._stamped = ValueRules(source, channels), source.time == RECORD_TIME
         self._others = FieldReader(config, channels, self._reader.reserved, discover)
+        self._plain = plain_reader(config, channels)
         chooses = config.fleet.include != ("*",) or config.fleet.exclude
         self._takes = lru_cache(1 << 18)(config.fleet.takes) if chooses else None
         self.nothing = self.decode([], 0).readings
 
     def decode(self, records: Sequence[Record], now_ms: float) -> Decoded:
         """`now_ms` stands in for the time of a record that has none, or one in the future."""
-        reader, refused, gaps = self._reader, dict[int, str](), Counter[str]()
+        refused, gaps, plain, misses = dict[int, str](), Counter[str](), self._plain, 0
         series: list[str] = []
         columns: list[int] = []
         cells: list[Any] = []
         extras: list[Fields | None] = []
         for index, record in enumerate(records):
-            try:
-                documents = reader.documents(record.value)
-            except Refused as refusal:
-                refused[index] = refusal.args[0]
-                continue
             record_ms = record.timestamp or 0
             if not 0 < record_ms <= now_ms:
                 record_ms = int(now_ms)
-            for document in documents:
+            found: Iterable[_Found]
+            if plain and misses < _MOST_MISSES and (flat := plain(record.value)):
+                found, misses = ((flat[0], flat[1], flat[2:], None),), 0
+            else:
+                found, misses = self._read(record, index, refused, gaps), misses + 1
+            for name, raw_time, row, others in found:
+                if self._takes and not self._takes(name):
+                    gaps["excluded"] += 1
+                    continue
                 try:
-                    document = reader.fields(document)
-                    name = reader.series(document, record.key)
-                    if self._takes and not self._takes(name):
-                        gaps["excluded"] += 1
-                        continue
-                    row = reader.cells(document) if self._channels else ()
-                    others = self._others.extras(document, gaps)
                     if not self._stamped:
-                        raw = reader.time(document)
-                        time_ms = parse_time(raw, self._unit, self._zone, record_ms)
+                        time_ms = parse_time(raw_time, self._unit, self._zone, record_ms)
                     elif (time_ms := record.timestamp or 0) <= 0:
                         raise Refused("no_time")  # the time of reading would differ in a replay
                     if time_ms < self._floor_ms:
@@ -94,8 +94,6 @@ class Decoder:
                 except Refused as refusal:
                     refused.setdefault(index, refusal.args[0])
                     continue
-                if self._others.inexact:
-                    self._others.inexact, refused[index] = False, "inexact_integer"
                 series.append(name)
                 extras.append(others)
                 columns += time_ms, index, record_ms
@@ -110,6 +108,28 @@ class Decoder:
                 refused.setdefault(int(origin[cell // self._channels]), "inexact_integer")
         readings = Readings(series, times, values, origin, sent_ms, extras if any(extras) else None)
         return Decoded(readings, refused, +gaps)
+
+    def _read(
+        self, record: Record, index: int, refused: dict[int, str], gaps: Counter[str]
+    ) -> Iterator[_Found]:
+        reader, others = self._reader, self._others
+        try:
+            documents = reader.documents(record.value)
+        except Refused as refusal:
+            refused[index] = refusal.args[0]
+            return
+        for document in documents:
+            try:
+                document = reader.fields(document)
+                name = reader.series(document, record.key)
+                row = reader.cells(document) if self._channels else ()
+                found = name, reader.time(document), row, others.extras(document, gaps)
+            except Refused as refusal:
+                refused.setdefault(index, refusal.args[0])
+                continue
+            if others.inexact:
+                others.inexact, refused[index] = False, "inexact_integer"
+            yield found
 
     def _values(self, cells: list[Any], rows: int, gaps: Counter[str]) -> np.ndarray:
         values = None

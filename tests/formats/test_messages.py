@@ -261,3 +261,18 @@ def test_series_can_be_included_and_excluded_by_pattern():
     sent = [message(series=name, flow=n) for n, name in enumerate(["p-1", "p-test", "w-1"])]
     fleet = {"include": ["p-*"], "exclude": ["*-test"]}
     assert discovered(*sent, fleet=fleet) == ([{"flow": 0}], {"excluded": 2})
+
+
+CELLS = st.one_of(
+    st.none(), st.booleans(), st.integers(), st.floats(), st.sampled_from(["1.5", "", []])
+)
+
+
+@given(st.dictionaries(st.sampled_from(["series", "time", "flow", "level", "x"]), CELLS))
+def test_the_shortcut_for_plain_json_changes_no_result(changes):
+    records = [Record(json.dumps(message(flow=1.5) | changes).encode(), b"key", NOW_MS)]
+    quick, slow = (Decoder(load_config(), ["flow", "level"]) for _ in range(2))
+    assert quick._plain(json.dumps(message(flow=1)).encode()) == ("p", TIME, 1, None)
+    slow._plain = None
+    ours, theirs = quick.decode(records, NOW_MS), slow.decode(records, NOW_MS)
+    assert (rows(ours), *ours[1:]) == (rows(theirs), *theirs[1:])

@@ -82,8 +82,8 @@ def test_small_batches_gather_into_one_model_call(imputer, spans, monkeypatch):
 def test_a_small_fleet_is_audited_at_once_but_not_at_every_batch(imputer, spans, monkeypatch):
     monkeypatch.setattr(audit, "BATCH_WINDOWS", 8)
     monkeypatch.setattr(audit, "BATCH_WAIT_S", np.inf)
-    assert audited(imputer, spans, share=1e-9)[0] >= 8
-    assert audited(imputer, spans, share=1e-9)[0] == 0
+    once = audited(imputer, spans, share=1e-9)[0]
+    assert 8 <= once == audited(imputer, spans, spans, share=1e-9)[0]
 
 
 def test_an_angle_is_scored_round_the_circle():
