@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import apache_beam as beam
 import numpy as np
+from apache_beam.transforms.userstate import TimerSpec, on_timer
 
 from dts_stream.beam.elements import Work
 from dts_stream.beam.worker import now_ms, read_bytes, serve_metrics
@@ -46,6 +47,13 @@ class Route(ShardedFn):
 
 class WindowAll(ShardedFn):
     """A shard's whole input is at hand, so each window goes out once, and none is late."""
+
+    # Never set. Without a timer of this kind, Beam's default runner would download Prism.
+    _UNUSED = TimerSpec("unused", beam.TimeDomain.REAL_TIME)
+
+    @on_timer(_UNUSED)
+    def on_unused(self) -> None:
+        pass
 
     def process(self, element: tuple[int, Iterable[bytes]]) -> Iterator[Work]:
         parts, records, refused = [], list[Record](), dict[int, str]()

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 LONGEST_STEP_MS = 2**32 - 3
 LONE_STEP_MS = 60_000  # of a series that never had a second reading
+_MOST_VERDICTS = 4096
 _GAUGE = ChannelConfig()
 
 
@@ -52,6 +53,8 @@ class Catalogue:
         self.columns = given[0].schema.channels if sole else ()
         self.shortest_step_ms = min((kind.schema.step_ms for kind in given), default=DAY_MS // 8)
         self._rules: dict[DeviceKind, Rules] = {}
+        self._labels: dict[str, bool] = {}
+        self._refusals = 0
         self.in_use: Callable[[], Iterable[DeviceKind]] = tuple
 
     @classmethod
@@ -78,15 +81,11 @@ class Catalogue:
             return self.resume(series, Schema(pin.step_ms, pin.channels))
         if pin.step or pin.channels:
             return None
-        sure = [k for k in self.given if 2 * _shared(names, k) > max(len(k.schema.channels), 1)]
+        ranked = sorted(self.given, key=lambda kind: -_shared(names, kind))
+        best, second, *_ = [*(_shared(names, kind) for kind in ranked), 0, 0]
         # One channel's name is no proof, as its message may be the first of several.
-        alone = len(sure) == 1 and _shared(names, sure[0]) > 1
-        others = any(
-            _shared(names, kind) >= _shared(names, sure[0])
-            for kind in self.given
-            if alone and kind is not sure[0]
-        )
-        return sure[0] if alone and not others else None
+        sure = best > max(second, 1) and 2 * best > len(ranked[0].schema.channels)
+        return ranked[0] if sure else None
 
     def settle(self, series: str, newcomer: Newcomer) -> tuple[DeviceKind, set[str]]:
         step_ms, pin = newcomer.step_ms(), self._config.fleet.pin_of(series)
@@ -94,9 +93,8 @@ class Catalogue:
         unnamed = (name for name in newcomer.counts if name not in named)
         labels = {name for name in unnamed if is_label(name, *newcomer.column(name), step_ms)}
         names = tuple(name for name in newcomer.counts if name not in labels)
-        return self.resume(
-            series, Schema(min(step_ms, LONGEST_STEP_MS) or LONE_STEP_MS, names)
-        ), labels
+        schema = Schema(min(step_ms, LONGEST_STEP_MS) or LONE_STEP_MS, names)
+        return self.resume(series, schema), labels
 
     def resume(self, series: str, schema: Schema) -> DeviceKind:
         pin, limits = self._config.fleet.pin_of(series), self._config.limits
@@ -104,7 +102,7 @@ class Catalogue:
             return self.models[pin.model]
         if self.given and not (pin.step or pin.channels):
             return self._match(schema) or self._refused(schema, "no_model")
-        channels = pin.channels or tuple(sorted(schema.channels))
+        channels = pin.channels or tuple(sorted(filter(None, schema.channels)))
         if not 0 < len(channels) <= limits.series_channels:
             return self._refused(schema, "too_many_channels" if channels else "no_channels")
         declared = self._config.channels | pin.kinds
@@ -115,16 +113,25 @@ class Catalogue:
             fixed=bool(pin.channels),
             follows_rate=not pin.step,
         )
-        if kind not in self._rules and len(self._rules) >= limits.kinds:
+        return kind if self._has_room_for(kind) else self._refused(schema, "too_many_kinds")
+
+    def is_label(self, series: str, name: str, time_ms: int, value: float) -> bool:
+        # A field that no model takes comes with every message, so its first verdict is kept.
+        if (label := self._labels.get(name)) is None:
+            label = is_label(name, np.array([time_ms]), np.array([value]))
+            if len(self._labels) < _MOST_VERDICTS:
+                self._labels[name] = label
+        return label and name not in self._named(series)
+
+    def _has_room_for(self, kind: DeviceKind) -> bool:
+        most = self._config.limits.kinds
+        if kind not in self._rules and len(self._rules) >= most and not self._refusals % most:
+            # This visits every series, so while it frees nothing it is seldom done.
             used = set(self.in_use())
             self._rules = {each: rules for each, rules in self._rules.items() if each in used}
-            if len(self._rules) >= limits.kinds:
-                return self._refused(schema, "too_many_kinds")
-        return kind
-
-    def is_channel(self, series: str, name: str, time_ms: int, value: float) -> bool:
-        label = is_label(name, np.array([time_ms]), np.array([value]))
-        return not label or name in self._named(series)
+        room = kind in self._rules or len(self._rules) < most
+        self._refusals += not room
+        return room
 
     def _named(self, series: str) -> set[str]:
         """Fields that are channels whatever they look like."""

@@ -7,7 +7,7 @@ import numpy as np
 from dts_stream.windows.grid import DAY_MS
 
 _NAME = re.compile(
-    r"(^|[._ -])(id|uid|eui|imei|iccid|serial(_?(no|number))?|timestamp|epoch|ts"
+    r"(^|[._ -])(id|uid|eui|imei|iccid|serial(_?(no|number))?"
     r"|seq|seq_?(no|num|nr)|sequence(_?(no|number))?|f_?cnt|frame_?count(er)?)$",
     re.IGNORECASE,
 )
@@ -18,15 +18,15 @@ _FEWEST_IN_SEQUENCE = 8
 
 def is_label(name: str, time_ms: np.ndarray, values: np.ndarray, step_ms: int = 0) -> bool:
     """By its name, or by its values at these times, which are in order."""
-    if _NAME.search(_CAMEL.sub("_", name)):
-        return True
     for unit_ms in (1000, 1, 1e-3, 1e-6):
         behind_ms = values * unit_ms - time_ms
 
         if (np.abs(behind_ms) < DAY_MS).all():
             return True
-    if (values % 1).any() or len(values) < 2:
+    if (values % 1).any():
         return False
+    if (named := _NAME.search(_CAMEL.sub("_", name))) or len(values) < 2:
+        return bool(named)
     if values[0] >= _LEAST_SERIAL and not np.ptp(values):
         return True
     rises, steps = np.diff(values), np.rint(np.diff(time_ms) / (step_ms or np.inf))

@@ -21,7 +21,7 @@ from dts_stream.windows.rules import NEVER
 from dts_stream.windows.track import UNCHANGED, Head, Track, series_of
 from dts_stream.windows.windower import Windower
 
-ENTRY_BYTES = 2 << 20  # so that a snapshot is never held whole beside the state itself
+ENTRY_BYTES = 1 << 20  # so that a snapshot is never held whole beside the state itself
 LEAST_SPARE_BYTES = 1 << 20
 MOST_CHANGES = 200  # entries, as each save lists them all
 _HEAD_BYTES = 100

@@ -22,7 +22,7 @@ from dts_stream.stream import clients
 from dts_stream.windows.pages import Ref
 
 CHUNK_BYTES = 256 << 10  # well below any broker's limit on a message
-CACHE_BYTES = 16 << 20  # of records fetched beside the wanted one: neighbours are wanted together
+CACHE_BYTES = 8 << 20  # of records fetched beside the wanted one: neighbours are wanted together
 STALL_S = 30.0
 _CHUNK_BITS = 16
 

@@ -48,14 +48,14 @@ def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
         "enable_auto_commit": False,
         "isolation_level": "read_committed",
         "allow_auto_create_topics": False,
-        "fetch_max_bytes": 16 << 20,
+        "fetch_max_bytes": 4 << 20,
         "metadata_max_age_ms": 10_000,
         # Every series of a large fleet can fall due between two polls.
         "max_poll_interval_ms": 1_800_000,
         "session_timeout_ms": int(config.session_timeout_s * 1000),
         "heartbeat_interval_ms": int(config.session_timeout_s * 100),
     }
-    return KafkaConsumer(**_options(config) | defaults | options)
+    return _connect(KafkaConsumer, _options(config) | defaults | options)
 
 
 class _Producer(KafkaProducer):
@@ -84,7 +84,7 @@ def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
 
 
 def admin(config: KafkaConfig) -> KafkaAdminClient:
-    return KafkaAdminClient(**_options(config))
+    return _connect(KafkaAdminClient, _options(config))
 
 
 def retried(ask: Callable[[], T]) -> T:
@@ -252,6 +252,24 @@ class Publisher:
         self.send(topic, [Message(key, value, headers)])
 
 
+def _connect(kind: Any, options: dict[str, Any]) -> Any:
+    """A client that fails to reach a broker would leave its network thread trying for ever."""
+    client = kind.__new__(kind)
+    try:
+        client.__init__(**options)
+    except KafkaError:
+        with suppress(AttributeError):
+            client._manager.close()
+            client._net.close()
+        raise
+    return client
+
+
+def _is_no_abort(record: logging.LogRecord) -> bool:
+    """Closing a client that is connecting is logged as an error. Real faults have other lines."""
+    return "Abort (" not in str(record.msg)
+
+
 @lru_cache(maxsize=1 << 16)
 def _hash(key: bytes) -> int:
     """As Kafka's default partitioner takes it."""
@@ -263,6 +281,7 @@ def _options(config: KafkaConfig) -> dict[str, Any]:
     for name in ("kafka.admin.client", "kafka.net", "kafka.protocol"):
         logger = logging.getLogger(name)
         logger.setLevel(max(logger.getEffectiveLevel(), logging.INFO))
+    logging.getLogger("kafka.net.transport").addFilter(_is_no_abort)
     servers = [server.strip() for server in config.bootstrap_servers.split(",")]
     for server in servers:
         found = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+)(?::(\d{1,5}))?", server)

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _UNUSED = {
     "unknown_channel": "no model takes the field {}",
+    "label": "the field {} is taken for an id, a time or a sequence number, and not filled",
     "no_model": "no model fits the series {}",
     "too_many_channels": "{} is left out: its series would have more than limits.series_channels",
     "too_many_kinds": "{} is left out: there would be more kinds of device than limits.kinds",
@@ -99,9 +100,10 @@ def add(windower: Windower, readings: Readings, room: float) -> dict[int, str]:
 def ready(windower: Windower, revisions: bool = False, flush: bool = False) -> Iterator[Ready]:
     yield from windower.ready(revisions=revisions, flush=flush)
     for (reason, whose), count in windower.roster.rejected.items():
-        metrics.rejected_values(reason, count)
+        if count:
+            metrics.rejected_values(reason, count)
         if reason in _UNUSED:
-            _warn_once(_UNUSED[reason].format(repr(whose[:80])))
+            _warn_once(_UNUSED[reason].format(repr(whose[:80])), "fleets")
     windower.roster.rejected.clear()
 
 
@@ -144,7 +146,7 @@ def process(models: "Models", ready: Ready, config: Config) -> Processed:
         return Processed(list(messages), failed)
 
 
-def _warn_once(text: str) -> None:
+def _warn_once(text: str, page: str = "messages") -> None:
     if text not in _warned and len(_warned) < _MOST_WARNINGS:
         _warned.add(text)
-        log.warning("%s; see docs/messages.md", text)
+        log.warning("%s; see docs/%s.md", text, page)

@@ -50,27 +50,19 @@ class Intake:
             if step < track.open_from and track.is_sealed(step // size):
                 refused.append((row, "late"))
                 continue
-            if head.front < step <= head.front + size:
+            if onward := head.front < step <= head.front + size:
                 head.front, head.stray = step, NEVER
-                head.moved_ms, head.wake_ms, head.resting = (
-                    arrival_ms,
-                    arrival_ms + rules.grace_ms,
-                    False,
-                )
-            elif step > head.front and front.leap(head, step, rules):
-                head.moved_ms, head.wake_ms, head.resting = (
-                    arrival_ms,
-                    arrival_ms + rules.grace_ms,
-                    False,
-                )
+            if onward or (step > head.front and front.leap(head, step, rules)):
+                head.moved_ms, head.resting = arrival_ms, False
+                head.wake_ms = wake_ms = arrival_ms + rules.grace_ms
+                if wake_ms < roster.scan_ms:
+                    roster.scan_ms = wake_ms
             elif head.resting:
                 roster.revising.setdefault(key, now_ms)
-            if head.wake_ms < roster.scan_ms:
-                roster.scan_ms = head.wake_ms
 
             fields = extras[row] if extras else None
             if fields and not fields.keys() <= track.known:
-                self._meet(key, track, time_ms, fields)
+                self._meet(series_of(key, head), track, time_ms, fields)
             if in_columns:
                 if (log := logs.get(id(track.schema))) is None:
                     log = logs[id(track.schema)] = self._as_log(readings, track.schema)
@@ -109,8 +101,7 @@ class Intake:
         if not kind:
             kind, ignored = self._catalogue.settle(key, newcomer)
         track = self.admit(key, kind, newcomer.readings[0][0])
-        track.head.ignored = ignored
-        track.adopt(track.rules)
+        self._ignore(track, ignored)
         self.add(newcomer.as_readings(key))
         # Its silence began with its last reading, and not now.
         track.head.moved_ms = track.head.wake_ms = newcomer.moved_ms
@@ -130,17 +121,12 @@ class Intake:
         if kind.refusal:
             return None
         log, earlier = track.take_log(change.since_ms), eras.earlier_key(key, head.era)
-        head.ended, head.front = (
-            True,
-            min(head.front, (change.since_ms - track.origin_ms) // track.rules.step_ms),
-        )
+        head.ended = True
+        head.front = min(head.front, (change.since_ms - track.origin_ms) // track.rules.step_ms)
         roster.rename(key, earlier)
         new = self.admit(key, kind, int(log[:, 0].max(initial=change.since_ms)))
-        new.head.era, new.head.since_ms, new.head.ignored = (
-            head.era + 1,
-            change.since_ms,
-            head.ignored,
-        )
+        new.head.era, new.head.since_ms = head.era + 1, change.since_ms
+        new.head.ignored = head.ignored
         new.schema, new.rows = track.schema._replace(step_ms=change.step_ms), track.rows[:0]
         new.log = bytearray(log.tobytes())
         new.adopt(new.rules)
@@ -154,16 +140,12 @@ class Intake:
         roster, time_ms = self._roster, int(readings.time_ms[row])
         if not (track := roster.find(series)):
             return self._greet(series, readings, row)
-        if refusal := track.rules.kind.refusal:
+        if track.rules.kind.refusal:
             fields = readings.fields(row, self._catalogue.columns)
-            if not fields.keys() <= track.known and not (len(track.rows) or len(track.index)):
-                # It is another device than it seemed. What was refused before stays so.
-                names = [*track.schema.channels, *(fields.keys() - track.known)]
-                if kind := self._catalogue.at_once(series, names):
-                    return series, self.admit(series, kind, time_ms)
-                self._meet(series, track, time_ms, fields)
-            roster.reject(refusal, series, len(fields))
-            return None
+            track = self._reconsider(series, track, time_ms, fields)
+            if refusal := track.rules.kind.refusal:
+                roster.reject(refusal, series, len(fields))
+                return None
         key = series
         while time_ms < track.head.since_ms:
             if not (earlier := roster.find(name := eras.earlier_key(series, track.head.era - 1))):
@@ -179,37 +161,50 @@ class Intake:
                 return None
             if kind := self._catalogue.at_once(series, list(fields)):
                 return series, self.admit(series, kind, time_ms)
-            roster.newcomers[series], roster.scan_ms = Newcomer(), NEVER
+            roster.newcomers[series] = Newcomer()
         newcomer, roster.changed[series] = roster.newcomers[series], None
-        known = len(newcomer.counts)
+        known, names = len(newcomer.counts), newcomer.counts
         enough = newcomer.add(time_ms, int(readings.sent_ms[row]), fields, roster.clock.arrival_ms)
-        if len(newcomer.readings) < 4:  # each of the first says more of when silence begins
-            roster.scan_ms = NEVER
-        if enough or (
-            len(newcomer.counts) > known and self._catalogue.at_once(series, list(newcomer.counts))
-        ):
+        roster.scan_ms = min(roster.scan_ms, newcomer.wake_ms(self._catalogue.shortest_step_ms))
+        if enough or (len(names) > known and self._catalogue.at_once(series, list(names))):
             self.settle(series)
         return None
 
-    def _meet(self, key: str, track: Track, time_ms: int, fields: Fields) -> None:
+    def _reconsider(self, series: str, track: Track, time_ms: int, fields: Fields) -> Track:
+        """A refused series that brings new fields may be another device than it seemed."""
+        is_empty = not (len(track.rows) or len(track.index))
+        if not (is_empty and (new := self._new_channels(series, track, time_ms, fields))):
+            return track
+        schema = track.schema._replace(channels=(*track.schema.channels, *new))
+        kind = self._catalogue.resume(series, schema)
+        return track if kind == track.rules.kind else self.admit(series, kind, time_ms)
+
+    def _meet(self, series: str, track: Track, time_ms: int, fields: Fields) -> None:
         """Fields that the series has no channel for become channels, or are counted."""
-        roster, catalogue, kind = self._roster, self._catalogue, track.rules.kind
-        series, new = (
-            series_of(key, track.head),
-            [name for name in fields if name not in track.known],
-        )
-        wanted = [name for name in new if catalogue.is_channel(series, name, time_ms, fields[name])]
-        refusal = "unknown_channel"
-        if wanted and not kind.fixed:
-            schema = Schema(kind.schema.step_ms, (*track.schema.channels, *wanted))
-            grown = catalogue.resume(series, schema)
-            if not (refusal := grown.refusal) or refusal == kind.refusal:
-                track.adopt(catalogue.rules(grown))
-        for name in wanted if refusal and not kind.refusal else ():
-            roster.reject(refusal, name, 1)
-        if len(track.head.ignored) < MOST_IGNORED and len(wanted) < len(new):
-            track.head.ignored |= set(new) - set(wanted)
+        new, refusal = self._new_channels(series, track, time_ms, fields), "unknown_channel"
+        if new and not track.rules.kind.fixed:
+            schema = track.schema._replace(channels=(*track.schema.channels, *new))
+            grown = self._catalogue.resume(series, schema)
+            if not (refusal := grown.refusal):
+                track.adopt(self._catalogue.rules(grown))
+        for name in new if refusal else ():
+            self._roster.reject(refusal, name, 1)
+
+    def _new_channels(self, series: str, track: Track, time_ms: int, fields: Fields) -> list[str]:
+        """Those of the fields that the series does not know, less its ids, times and the like."""
+        new = [name for name in fields if name not in track.known]
+        labels = {
+            name for name in new if self._catalogue.is_label(series, name, time_ms, fields[name])
+        }
+        self._ignore(track, labels)
+        return [name for name in new if name not in labels]
+
+    def _ignore(self, track: Track, labels: set[str]) -> None:
+        if labels and len(track.head.ignored) < MOST_IGNORED:
+            track.head.ignored |= labels
             track.adopt(track.rules)
+            for name in labels:
+                self._roster.reject("label", name, 0)
 
     def _as_log(self, readings: Readings, schema: Schema) -> np.ndarray:
         """All the readings, as rows of a log that has this schema."""

@@ -11,9 +11,10 @@ from dts_stream.windows.rules import Rules
 from dts_stream.windows.step import is_regular, usual_step
 
 # Readings of one channel. No window closes on fewer than the first, so waiting for them costs no
-# time. If they are irregular, as a shuffled backlog's are, four times as many are waited for.
+# time. If they are irregular, twice as many are waited for, and if shuffled too, up to the last.
 FIRST_LOOK, LAST_LOOK = 17, 1088
 MOST_READINGS = 100_000
+_SHUFFLED = 0.2  # of the readings, at least, go against the order of the rest
 
 
 class Newcomer(msgspec.Struct, array_like=True):
@@ -21,6 +22,9 @@ class Newcomer(msgspec.Struct, array_like=True):
     counts: dict[str, int] = {}  # by field
     look_at: int = FIRST_LOOK
     moved_ms: float = 0  # on the silence clock
+    # Of its first field: the last time, and the shortest interval so far.
+    last_ms: int | None = None
+    apart_ms: int = 0
 
     def add(self, time_ms: int, sent_ms: int, fields: Fields, arrival_ms: float) -> bool:
         """Returns whether there are now enough."""
@@ -31,11 +35,22 @@ class Newcomer(msgspec.Struct, array_like=True):
         for name in fields:
             self.counts[name] = count = self.counts.get(name, 0) + 1
             most = max(most, count)
-        if most >= self.look_at:
-            self.look_at *= 4
-            step_ms = self.step_ms()
-            return most >= LAST_LOOK or bool(step_ms and is_regular(self._times(), step_ms))
-        return len(self.readings) >= MOST_READINGS
+        if next(iter(self.counts)) in fields:
+            if self.last_ms is not None and (apart_ms := abs(time_ms - self.last_ms)):
+                self.apart_ms = min(self.apart_ms or apart_ms, apart_ms)
+            self.last_ms = time_ms
+        if most < self.look_at:
+            return len(self.readings) >= MOST_READINGS
+        self.look_at *= 2
+        if (step_ms := self.step_ms()) and is_regular(self._times(), step_ms):
+            return True
+        backward = np.mean(np.diff([at for at, _, _ in self.readings]) < 0)
+        shuffled = _SHUFFLED < backward < 1 - _SHUFFLED
+        return most >= LAST_LOOK or bool(step_ms and most > FIRST_LOOK and not shuffled)
+
+    def wake_ms(self, step_ms: int) -> float:
+        """When it has been silent for as long as a first look would take. The step is a guess."""
+        return self.moved_ms + (self.apart_ms or step_ms) * FIRST_LOOK
 
     def step_ms(self) -> int:
         """0 if all are of one time."""
@@ -84,5 +99,5 @@ class Catalogue(Protocol):
     def resume(self, series: str, schema: Schema) -> DeviceKind:
         """Of a series whose step and channels are known."""
 
-    def is_channel(self, series: str, name: str, time_ms: int, value: float) -> bool:
-        """For a field that a series brings later."""
+    def is_label(self, series: str, name: str, time_ms: int, value: float) -> bool:
+        """Whether a field that a series brings later is an id, a time or the like."""

@@ -15,7 +15,7 @@ from dts_stream.windows.rows import Rows
 from dts_stream.windows.rules import NEVER
 from dts_stream.windows.track import Folded, Track
 
-_PUT_BYTES = 4 << 20  # pages are stored in batches, since each call waits for the store
+_PUT_BYTES = 2 << 20  # pages are stored in batches, since each call waits for the store
 
 
 class Roster:

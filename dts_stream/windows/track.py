@@ -37,11 +37,11 @@ class Head(msgspec.Struct, array_like=True, gc=False):
     through: int = NEVER  # windows up to this one went out before they closed
     pending: set[int] = set()  # windows whose span has changed since they went out
     sealed: list[int] = []  # the edges of the steps whose measurements are no longer known
-    backlog: set[int] = set()  # pages in memory that are in or beside an outage
+    backlog: list[int] = []  # pages in memory that are in or beside an outage
     marks: dict[str, list[lasting.Mark]] = {}
     resting: bool = False  # silent, with nothing left to send
     expired_ms: float | None = None  # by the wall clock
-    ignored: set[str] = set()  # fields that are no channels
+    ignored: frozenset[str] = frozenset()  # fields that are no channels
     era: int = 0  # how often its rate had changed, and when that was
     since_ms: int = NEVER * 1000
     ended: bool = False  # a later era has begun
@@ -67,6 +67,7 @@ class Track:
     saved_log: int = 0  # bytes
     changed_from: int = UNCHANGED  # a step
     index_changed: bool = False
+    has_thawed: bool = False
     # What `adopt` derives from its kind of device.
     rules: Rules = field(init=False)
     known: frozenset[str] = frozenset()  # fields that need no decision
@@ -169,7 +170,7 @@ class Track:
             lasting.note(self, first, last)
         if len(before) and changed[0] <= before[-1]:
             behind = np.setdiff1d(changed[changed < before[-1]] // PAGE, before // PAGE)
-            head.backlog.update(behind.tolist())
+            head.backlog = list({*head.backlog, *behind.tolist()})
             changed = np.setdiff1d(changed, before, assume_unique=True)
         return Folded(changed, displaced)
 
@@ -182,9 +183,10 @@ class Track:
         parts = [pages.unpack(store.get(ref)) for ref in pages.refs(entries)]
         rows = join([self.rows, *(part.widened(self.rows.channels) for part in parts)])
         self.rows = rows[rows.step.argsort(kind="stable")]
-        self.head.backlog.update(entries["page"][entries["outage"]].tolist())
+        self.head.backlog += entries["page"][entries["outage"]].tolist()
         self.changed_from = min(self.changed_from, int(entries["page"][0]) * PAGE)
         self.index, self.index_changed = self.index[~chosen], True
+        self.has_thawed = True
         garbage += pages.refs(entries)
 
     def spare_pages(self, everything: bool) -> Iterator[tuple[int, Rows]]:
@@ -192,8 +194,9 @@ class Track:
         if not len(self.rows):
             return
         head, layout, step = self.head, self.rules.layout, self.rows.step
-        # The window that went out last stays too, for readings that are a little late.
-        first = (self.rules.closed(head.front) * layout.window - layout.context) // PAGE
+        # Where readings have come late before, the window that went out last stays too.
+        oldest = self.rules.closed(head.front) + (not self.has_thawed)
+        first = (oldest * layout.window - layout.context) // PAGE
         first -= bool(self.rules.lasting)
         needed = set() if everything else set(range(first, head.front // PAGE + 2))
         if step[0] // PAGE in needed and step[-1] // PAGE in needed:
@@ -207,12 +210,12 @@ class Track:
 
     def freeze(self, stored: Iterable[tuple[int, Rows, Ref]], now_ms: float) -> None:
         """Note that these pages are in the store, and let go of their rows."""
-        backlog = self.head.backlog
+        backlog = set(self.head.backlog)
         entries = [
             (page, now_ms, page in backlog or pages.has_outage(page, rows), ref)
             for page, rows, ref in stored
         ]
-        backlog.difference_update(entry[0] for entry in entries)
+        self.head.backlog = list(backlog.difference(entry[0] for entry in entries))
         index = np.concatenate([self.index, np.array(entries, pages.INDEX)])
         self.index, self.index_changed = index[index["page"].argsort(kind="stable")], True
         self.shed()

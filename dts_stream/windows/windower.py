@@ -12,7 +12,7 @@ from dts_stream.config import Config
 from dts_stream.windows import front
 from dts_stream.windows.due import Due, as_ready, cut, newest_window
 from dts_stream.windows.intake import Intake
-from dts_stream.windows.newcomer import FIRST_LOOK, Catalogue, Newcomer
+from dts_stream.windows.newcomer import Catalogue
 from dts_stream.windows.pages import Store
 from dts_stream.windows.readings import Heading, Ready
 from dts_stream.windows.roster import Roster
@@ -92,9 +92,9 @@ class Windower:
 
     def _due(self, revisions: bool, flush: bool) -> Iterator[_Cut]:
         roster, clock = self.roster, self.roster.clock
-        scan = clock.silence_ms >= roster.scan_ms
+        scan, step_ms = clock.silence_ms >= roster.scan_ms, self.catalogue.shortest_step_ms
         for key, newcomer in list(roster.newcomers.items()) if scan or flush else ():
-            if flush or self._patience_ms(newcomer) <= clock.silence_ms:
+            if flush or newcomer.wake_ms(step_ms) <= clock.silence_ms:
                 self.intake.settle(key)
         attempts = self._retried()
         wait_ms = max(self._coalesce_ms, BEHIND_COALESCE_MS * clock.behind)
@@ -115,15 +115,10 @@ class Windower:
             for key in [k for k, t in tracks.items() if t.head.wake_ms <= clock.silence_ms]:
                 yield from self._wake(key)
             wakes = [track.head.wake_ms for track in tracks.values()]
-            wakes += map(self._patience_ms, roster.newcomers.values())
+            wakes += [newcomer.wake_ms(step_ms) for newcomer in roster.newcomers.values()]
             # A scan visits every series, so the more there are, the rarer it is.
-            soonest_ms = clock.silence_ms + MIN_SCAN_MS + len(tracks) / 100 + len(roster.newcomers)
+            soonest_ms = clock.silence_ms + MIN_SCAN_MS + len(roster) / 100
             roster.scan_ms = max(min(wakes, default=math.inf), soonest_ms)
-
-    def _patience_ms(self, newcomer: Newcomer) -> float:
-        """When a newcomer has been silent for as long as the rest of its readings would take."""
-        step_ms = newcomer.step_ms() or self.catalogue.shortest_step_ms
-        return newcomer.moved_ms + step_ms * FIRST_LOOK
 
     def _retried(self) -> dict[tuple[str, int], int]:
         """Make the windows pending whose next try has come. Returns how often each has failed."""

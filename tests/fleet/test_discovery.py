@@ -75,6 +75,19 @@ def test_ids_times_and_sequence_numbers_are_no_channels():
     )
 
 
+def test_a_device_with_no_steady_rate_is_not_held_back():
+    rng, sent = random.Random(0), readings("pump-1", 120)
+    for message in sent:
+        message["time"] += round(rng.uniform(-0.45, 0.45) * plant.STEP_MS)
+    assert Core().send(sent, flush=False).windows
+
+
+def test_a_series_that_began_with_only_an_id_is_served_once_it_measures():
+    sent = readings("pump-1", 80)
+    first = [{"series": "pump-1", "time": m["time"], "id": 4} for m in sent[:30]]
+    assert measurements(Core().send(first + sent[30:]).windows) == numbers(sent[30:])
+
+
 def test_a_new_tag_becomes_a_channel():
     sent = readings("pump-1", 400)
     for message in sent[300:]:

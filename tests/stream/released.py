@@ -15,14 +15,20 @@ NAMES = {f"c{number}": name for number, name in enumerate(plant.CHANNELS)}
 FIELDS = "".join(f'input.fields.{channel} = "{name}"\n' for channel, name in NAMES.items())
 
 
+def extract(folder):
+    command = ["git", "-C", Path(__file__).parents[2], "archive", COMMIT, "dts_stream"]
+    archive = subprocess.run(command, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+
+
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
     """The options with which a process imports that release, and not this one."""
     folder = tmp_path_factory.mktemp("release")
-    command = ["git", "-C", Path(__file__).parents[2], "archive", COMMIT, "dts_stream"]
-    if (archive := subprocess.run(command, capture_output=True)).returncode:
+    try:
+        extract(folder)
+    except (OSError, subprocess.CalledProcessError):
         pytest.skip(f"this checkout lacks the commit {COMMIT}")
-    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
     options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(folder)}}
     subprocess.run([sys.executable, "-c", "import dts_stream.stream.ledger"], check=True, **options)
     return options
