@@ -1,6 +1,7 @@
 """The DoFns that hold no state: decode and route by series, and window a bounded input."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import apache_beam as beam
 import numpy as np
@@ -18,6 +19,10 @@ from dts_stream.stream.slices import Batch, Slice, cut
 from dts_stream.windows.pages import Store
 from dts_stream.windows.readings import Readings
 from dts_stream.windows.windower import Windower
+
+# Never set. With no timer of this kind in a pipeline, Beam's default runner would download Prism.
+_UNUSED = TimerSpec("unused", beam.TimeDomain.REAL_TIME)
+_unused = beam.DoFn.TimerParam(_UNUSED)
 
 
 class ShardedFn(beam.DoFn):
@@ -48,14 +53,11 @@ class Route(ShardedFn):
 class WindowAll(ShardedFn):
     """A shard's whole input is at hand, so each window goes out once, and none is late."""
 
-    # Never set. Without a timer of this kind, Beam's default runner would download Prism.
-    _UNUSED = TimerSpec("unused", beam.TimeDomain.REAL_TIME)
-
     @on_timer(_UNUSED)
     def on_unused(self) -> None:
         pass
 
-    def process(self, element: tuple[int, Iterable[bytes]]) -> Iterator[Work]:
+    def process(self, element: tuple[int, Iterable[bytes]], _: Any = _unused) -> Iterator[Work]:
         parts, records, refused = [], list[Record](), dict[int, str]()
         for piece in map(Slice.unpack, element[1]):
             parts.append(piece.readings.shifted(len(records)))

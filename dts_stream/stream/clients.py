@@ -47,7 +47,6 @@ def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
         "auto_offset_reset": "earliest",
         "enable_auto_commit": False,
         "isolation_level": "read_committed",
-        "allow_auto_create_topics": False,
         "fetch_max_bytes": 4 << 20,
         "metadata_max_age_ms": 10_000,
         # Every series of a large fleet can fall due between two polls.
@@ -262,6 +261,8 @@ def _connect(kind: Any, options: dict[str, Any]) -> Any:
             client._manager.close()
             client._net.close()
         raise
+    # The option of this name never gets here, so reading a deleted topic would make it again.
+    client._manager.cluster.config["allow_auto_create_topics"] = False
     return client
 
 

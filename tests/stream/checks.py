@@ -163,10 +163,11 @@ class Topics:
         with self.admin() as admin:
             admin.delete_records(offsets)
 
-    def remake(self, name, partitions=1, **configs):
+    def remake(self, name, partitions=1, pause_s=0, **configs):
         with self.admin() as admin:
             admin.delete_topics([name])
             eventually(lambda: name not in admin.list_topics())
+            time.sleep(pause_s)
             layout = {"num_partitions": partitions, "configs": configs}
             admin.create_topics({name: layout}, wait_for_metadata=True)
 

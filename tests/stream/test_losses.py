@@ -56,10 +56,9 @@ def test_a_backlog_newest_first_in_one_array_fills_its_outage_after_restarts(top
 
 def test_readings_years_ahead_with_the_same_kafka_time_are_refused_alone(topics, until_end):
     topics, sent = topics(), messages("a", range(200))
+    topics.remake(topics.input, **{"message.timestamp.after.max.ms": str(2**62)})
     topics.send(sent[:100])
     with closing(KafkaProducer(bootstrap_servers=topics.address)) as producer:
-        topics.remake(topics.input, **{"message.timestamp.after.max.ms": str(2**62)})
-        topics.send(sent[:100])
         for wrong in messages("a", [10**6, 10**6 + 1]):
             producer.send(
                 topics.input, json.dumps(wrong).encode(), timestamp_ms=wrong["time"]
@@ -82,14 +81,14 @@ def test_unread_input_that_kafka_deleted_is_logged_and_counted(topics, until_end
     assert [r.levelname for r in caplog.records if "70 messages are lost" in r.message] == ["ERROR"]
 
 
-@pytest.mark.parametrize("stopped", [False, True])
-def test_an_input_topic_made_anew_costs_nothing_that_was_read(topics, running, stopped):
+@pytest.mark.parametrize(("stopped", "pause_s"), [(False, 0), (False, 12), (True, 0)])
+def test_an_input_topic_made_anew_costs_nothing_that_was_read(topics, running, stopped, pause_s):
     topics, sent = topics(2), fleet(range(260))
     with running(topics.config()):
         topics.send(sent[:600])
         eventually(lambda: has(topics, sent[:380]))
         if not stopped:
-            topics.remake(topics.input, 3)
+            topics.remake(topics.input, 3, pause_s)
             topics.send(sent[600:])
             eventually(lambda: has(topics, sent[:1300]))
     if stopped:
