@@ -135,13 +135,13 @@ def accuracy(bench: Rig, files: list[Path], runner: str, kills: int, seed: int) 
 
 
 def learning(bench: Rig, file: Path, seed: int, pause_s: float = 1.0) -> dict[str, Any]:
-    """One device, 250 steps a second. Two thirds in, its channels trade places and signs.
+    """One device, 250 steps a second. Halfway, its channels trade places and signs.
 
     Each stretch's error is set beside that of `train` at its defaults, on all the rows before the
     stretch that are of the same behaviour, and beside the pretrained model's.
     """
-    rng, config, frame = np.random.default_rng(seed), bench.config(), sensors.read(file)[:15_000]
-    drift = len(frame) * 2 // 3
+    rng, config, frame = np.random.default_rng(seed), bench.config(), sensors.read(file)[:18_000]
+    drift = len(frame) // 2
     scaled = ((frame - frame.mean()) / frame.std())[drift:].to_numpy()
     scaled = np.roll(scaled, 1, axis=1) * np.where(np.arange(frame.shape[1]) % 2, -1, 1)
     frame.iloc[drift:] = scaled * frame.std().to_numpy() + frame.mean().to_numpy()

@@ -19,10 +19,12 @@ from dts_stream.windows.readings import DeviceKind
 if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
 
-HELD_OUT = 0.2
-TRIALS = 256  # windows with a gap each; the two models' errors on them differ by about 1% by chance
-MARGIN_TO_WIN = 0.99
-SHARES = 1, 0.3, 0.1  # of the readings, newest first: after a drift, each gives a candidate
+HELD_OUT, MOST_HELD_OUT = 0.2, 1024  # a share of the rows, and rows: they must be recent
+TRIALS = 256  # windows with a gap each; two models' errors on them differ by about 1% by chance
+# Each candidate's share of the rows, newest first, and how far it must beat the best before it.
+# The later ones are for a drift. As their win discards the older rows, it must be clear.
+CANDIDATES = (1, 0.99), (0.3, 0.97), (0.1, 0.97)
+LEAST_ROWS = 400
 _LAYOUT = Layout(PAST + LEAD, WINDOW, MARGIN)
 
 
@@ -32,28 +34,24 @@ class Verdict(NamedTuple):
     share: float = 1  # of the readings, that the winner was fitted to
 
 
-def hold_contest(
-    kind: DeviceKind, stretches: list[Series], serving: "Imputer", drift: bool
-) -> Verdict:
-    """With `drift`, further candidates are fitted to the newest readings alone."""
-    ends = [
-        len(each.values) - int(HELD_OUT * (SHARES[1] if drift else 1) * len(each.values))
-        for each in stretches
-    ]
-    trials = _trials(stretches, ends)
-    if not len(trials):
+def hold_contest(kind: DeviceKind, stretches: list[Series], serving: "Imputer") -> Verdict:
+    rows = sum(len(each.values) for each in stretches)
+    held_out = min(HELD_OUT, MOST_HELD_OUT / rows)
+    ends = [len(each.values) - int(held_out * len(each.values)) for each in stretches]
+    if not len(trials := _trials(stretches, ends)):
         return Verdict(None, np.nan)
     best = Verdict(None, _error(serving, trials))
-    to_beat = MARGIN_TO_WIN * best.error
-    for share in SHARES if drift else SHARES[:1]:
+    for share, margin in CANDIDATES:
+        if share < 1 and share * sum(ends) < LEAST_ROWS:
+            break
         firsts = (int((1 - share) * end) for end in ends)
         history = [
             Series(each.key, each.start + first, each.values[first:end])
             for each, first, end in zip(stretches, firsts, ends, strict=True)
         ]
         candidate = fit(kind, history)
-        if (error := _error(candidate, trials)) < to_beat:
-            best, to_beat = Verdict(candidate, error, share), error
+        if (error := _error(candidate, trials)) < margin * best.error:
+            best = Verdict(candidate, error, share)
     return best
 
 

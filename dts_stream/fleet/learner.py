@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FIRST_ROWS = 512  # with fewer, a fit gains nothing on what each window's own context shows
-GROWTH = 0.4  # of the rows at hand must be new for another fit
+GROWTH, MOST_NEW_ROWS = 0.4, 1024  # new rows that make another fit due: a share of all, or so many
 DRIFT = 1.15  # times the error at the last fit: when the audit finds more, one is due at once
 DUTY = 0.2  # of one core's time
 MOST_KINDS = 256  # that are learned at once, each from up to 1 MB of readings
@@ -36,7 +36,8 @@ class _Pupil:
 
     @property
     def due(self) -> bool:
-        return self.recent.fresh >= max(FIRST_ROWS, GROWTH * self.recent.rows * (not self.drifting))
+        usual = min(GROWTH * self.recent.rows, MOST_NEW_ROWS)
+        return self.recent.fresh >= max(FIRST_ROWS, 0 if self.drifting else usual)
 
 
 class Learner:
@@ -62,12 +63,12 @@ class Learner:
             if not due or time.monotonic() < self._rest_until:
                 return {}
             pupil = min(due, key=lambda each: each.at)
-            stretches, drifting, pupil.drifting = pupil.recent.take(), pupil.drifting, False
+            stretches, pupil.drifting = pupil.recent.take(), False
         from dts_stream.fleet.contest import hold_contest
 
         began, kind = time.thread_time(), pupil.kind
         try:
-            verdict = hold_contest(kind, stretches, serving(kind), drifting)
+            verdict = hold_contest(kind, stretches, serving(kind))
         except (DtsError, ArithmeticError, RuntimeError, ValueError) as error:
             log.info("the kind %s was not fitted: %s", kind.id, reason_for(error))
             metrics.refit("failed")

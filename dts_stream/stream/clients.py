@@ -267,8 +267,9 @@ def _connect(kind: Any, options: dict[str, Any]) -> Any:
 
 
 def _is_no_abort(record: logging.LogRecord) -> bool:
-    """Closing a client that is connecting is logged as an error. Real faults have other lines."""
-    return "Abort (" not in str(record.msg)
+    """Closing a client that is connecting is logged as an error. A real fault has a cause."""
+    text = record.getMessage()
+    return not text.endswith(("Abort (KafkaConnectionError)", "lost: KafkaConnectionError"))
 
 
 @lru_cache(maxsize=1 << 16)
@@ -282,7 +283,8 @@ def _options(config: KafkaConfig) -> dict[str, Any]:
     for name in ("kafka.admin.client", "kafka.net", "kafka.protocol"):
         logger = logging.getLogger(name)
         logger.setLevel(max(logger.getEffectiveLevel(), logging.INFO))
-    logging.getLogger("kafka.net.transport").addFilter(_is_no_abort)
+    for name in ("kafka.net.transport", "kafka.net.connection"):
+        logging.getLogger(name).addFilter(_is_no_abort)
     servers = [server.strip() for server in config.bootstrap_servers.split(",")]
     for server in servers:
         found = re.fullmatch(r"(\[[\w:.%]+\]|[\w.-]+)(?::(\d{1,5}))?", server)

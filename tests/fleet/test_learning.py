@@ -42,10 +42,10 @@ def base():
 
 def test_a_candidate_serves_only_if_it_wins_on_hidden_values():
     stretches = [Series("a", 0, history(3000))]
-    first = contest.hold_contest(KIND, stretches, base(), drift=False)
+    first = contest.hold_contest(KIND, stretches, base())
     assert first.winner and first.error < 0.6
     little = [Series("b", 0, history(400, 1))]
-    assert contest.hold_contest(KIND, little, first.winner, drift=False).winner is None
+    assert contest.hold_contest(KIND, little, first.winner).winner is None
 
 
 def test_drift_brings_a_refit_to_the_newest_readings(monkeypatch):
