@@ -83,7 +83,7 @@ def test_the_closing_commands_and_config_can_be_used_as_printed(evaluated):
             for words in map(shlex.split, page.find(id="commands").text.splitlines())
         )
     assert (train["files"][0].name, train["missing"]) == (FILE, ("-9999",))
-    assert str(train["out"]) in map(str, run.values())
+    assert run["model"] == (str(train["out"]),)
 
 
 @pytest.mark.browser
