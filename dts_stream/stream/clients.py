@@ -165,13 +165,18 @@ def check_topics(
                 pass
 
 
+_hush_lock, _propagated = threading.Lock(), list[bool]()
+
+
 @contextmanager
 def explained(config: KafkaConfig) -> Iterator[None]:
     """Turn a Kafka error into one line. The client retries and only logs why, so quote its log."""
     logger, heard = logging.getLogger("kafka"), BufferingHandler(10_000)
     heard.setLevel(logging.WARNING)
     logger.addHandler(heard)
-    propagate, logger.propagate = logger.propagate, False
+    with _hush_lock:
+        _propagated.append(logger.propagate)
+        logger.propagate = False
     try:
         yield
     except KafkaError as error:
@@ -186,7 +191,8 @@ def explained(config: KafkaConfig) -> Iterator[None]:
         ) from None
     finally:
         logger.removeHandler(heard)
-        logger.propagate = propagate
+        with _hush_lock:  # threads end in any order, and only the last may restore it
+            logger.propagate = _propagated.pop()
 
 
 class Publisher:
@@ -269,7 +275,8 @@ def _connect(kind: Any, options: dict[str, Any]) -> Any:
 def _is_no_abort(record: logging.LogRecord) -> bool:
     """Closing a client that is connecting is logged as an error. A real fault has a cause."""
     text = record.getMessage()
-    return not text.endswith(("Abort (KafkaConnectionError)", "lost: KafkaConnectionError"))
+    causeless = "lost: KafkaConnectionError", "failed KafkaConnectionError", "failed Cancelled"
+    return not text.endswith(("Abort (KafkaConnectionError)", *causeless))
 
 
 @lru_cache(maxsize=1 << 16)
@@ -283,7 +290,7 @@ def _options(config: KafkaConfig) -> dict[str, Any]:
     for name in ("kafka.admin.client", "kafka.net", "kafka.protocol"):
         logger = logging.getLogger(name)
         logger.setLevel(max(logger.getEffectiveLevel(), logging.INFO))
-    for name in ("kafka.net.transport", "kafka.net.connection"):
+    for name in ("kafka.cluster", "kafka.net.transport", "kafka.net.connection"):
         logging.getLogger(name).addFilter(_is_no_abort)
     servers = [server.strip() for server in config.bootstrap_servers.split(",")]
     for server in servers:
