@@ -56,6 +56,7 @@ class Shard:
             for other in saved:
                 journal.restore(windower, other.journal, ours)
                 root.garbage += other.journal.entries + other.garbage if not root.shard else []
+            windower.roster.clock.level_ms = 0  # each old shard had its own
         if origin.anew:
             windower.clear()
             root.journal.spare_bytes, root.progress = 0, {}
@@ -97,9 +98,9 @@ class Shard:
 
     def advance(self, now_ms: float) -> None:
         root, clock = self.root, self.windower.roster.clock
-        if root.partitions:
+        if root.partitions or root.progress:  # a restarted shard may not have had a slice yet
             each = (root.progress.get(number) for number in range(root.partitions))
-            level_ms = min(progress.level_ms if progress else 0 for progress in each)
+            level_ms = min((progress.level_ms if progress else 0 for progress in each), default=0)
         else:
             heard_ms, recent = root.heard
             level_ms = now_ms if recent or now_ms - heard_ms > QUIET_MS else clock.level_ms
