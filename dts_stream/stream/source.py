@@ -131,9 +131,13 @@ class Source:
         return records
 
     def _look(self) -> None:
-        if not self._parts or time.monotonic() - self._looked_at < LOOK_S:
+        if time.monotonic() - self._looked_at < LOOK_S:
             return
         try:
+            if not self._parts:
+                # This asks for a deleted topic again, which the client would not for minutes.
+                self._consumer.partitions_for_topic(self._topic)
+                return
             if time.monotonic() - self._identified_at >= IDENTIFY_S:
                 self._identify()
             now_ms, ends = time.time() * 1000, self._consumer.end_offsets(list(self._parts), ASK_MS)
