@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks.traffic import Rig
 from dts_stream.stream import clients
+from dts_stream.stream.publisher import Publisher
 
 WARM_STEPS = 96
 
@@ -27,7 +28,7 @@ def steady(bench: Rig, series: int, steps: int, *options: str) -> dict[str, floa
         *("--input-topic", config.input.topic, "--output-topic", config.output.topic, *options),
     ]
     run = psutil.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    publisher = clients.Publisher(config.kafka)
+    publisher = Publisher(config.kafka)
     consumer = clients.consumer(config.kafka, group_id=config.kafka.group)
 
     def feed(stretch: range) -> None:

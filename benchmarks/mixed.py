@@ -29,7 +29,7 @@ from benchmarks.traffic import FIRST_MS, Rig, rig
 from dts_stream.backtest.patterns import mixed
 from dts_stream.config import Config
 from dts_stream.formats.encode import Message
-from dts_stream.stream import clients
+from dts_stream.stream.publisher import Publisher
 from dts_stream.stream.source import read_topic
 from tests.stream.checks import as_table, cli, eventually
 
@@ -82,7 +82,7 @@ def _command(config: Config, *options: str) -> list[str]:
 
 
 def _send(config: Config, messages: list[Message]) -> None:
-    with closing(clients.Publisher(config.kafka)) as publisher:
+    with closing(Publisher(config.kafka)) as publisher:
         publisher.send(config.input.topic, messages)
         publisher.wait()
 

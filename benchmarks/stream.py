@@ -24,6 +24,7 @@ from benchmarks.traffic import Rig
 from dts_stream.config import Config
 from dts_stream.model.folder import read_info
 from dts_stream.stream import clients
+from dts_stream.stream.publisher import Publisher
 from dts_stream.stream.source import read_topic
 
 FORMATS = ("json", "narrow", "telegraf", "influx")
@@ -47,7 +48,7 @@ class Backlog(NamedTuple):
 def backlog(bench: Rig, series: int, steps: int, format: str = "json") -> Backlog:
     """Fill a topic, step by step across all series, with 10% of the values missing."""
     config, count = bench.config(format), 0
-    with closing(clients.Publisher(config.kafka)) as publisher:
+    with closing(Publisher(config.kafka)) as publisher:
         for step in range(steps):
             batch = [m for unit in range(series) for m in bench.messages(unit, step, format)]
             publisher.send(config.input.topic, batch)

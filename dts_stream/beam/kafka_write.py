@@ -22,6 +22,7 @@ from dts_stream.state.packing import pack, unpack
 from dts_stream.stream import clients, topics
 from dts_stream.stream.committer import Committer
 from dts_stream.stream.group import Group
+from dts_stream.stream.publisher import Publisher
 from dts_stream.stream.source import ASK_MS
 from dts_stream.windows import intervals
 
@@ -69,9 +70,7 @@ class _PublishFn(_ClientFn):
     def setup(self) -> None:
         super().setup()
         topics.prepare_output(self._config)
-        self._publisher = self._clients.enter_context(
-            closing(clients.Publisher(self._config.kafka))
-        )
+        self._publisher = self._clients.enter_context(closing(Publisher(self._config.kafka)))
         self._unacknowledged = 0
 
     def process(self, output: Output | dict[str, Any]) -> Iterator[tuple[int, bytes]]:

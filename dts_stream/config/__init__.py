@@ -9,9 +9,10 @@ from dts_stream.config.base import Section
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.config.faults import find_fault
 from dts_stream.config.fleet import FleetConfig
+from dts_stream.config.kafka import KafkaConfig
 from dts_stream.config.metrics import MetricsConfig
 from dts_stream.config.model import ModelConfig
-from dts_stream.config.stream import InputConfig, KafkaConfig, LimitsConfig, OutputConfig
+from dts_stream.config.stream import InputConfig, LimitsConfig, OutputConfig
 from dts_stream.config.windows import WindowConfig
 from dts_stream.errors import DtsError
 

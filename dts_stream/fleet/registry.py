@@ -17,6 +17,7 @@ from dts_stream.formats.encode import Message
 from dts_stream.model import folder
 from dts_stream.state.packing import pack, unpack
 from dts_stream.stream import clients
+from dts_stream.stream.publisher import Publisher
 
 if TYPE_CHECKING:
     from dts_stream.model.imputer import Imputer
@@ -93,7 +94,7 @@ class Registry:
                 self._note(key, value)
         elif records:
             with closing(
-                clients.Publisher(self._config.kafka, lambda: time.monotonic() > until)
+                Publisher(self._config.kafka, lambda: time.monotonic() > until)
             ) as publisher:
                 until = time.monotonic() + 10
                 messages = (

@@ -19,6 +19,7 @@ from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.formats.encode import Message
 from dts_stream.stream import clients
+from dts_stream.stream.publisher import Publisher
 from dts_stream.windows.pages import Ref
 
 CHUNK_BYTES = 256 << 10  # well below any broker's limit on a message
@@ -37,7 +38,7 @@ def state_topic(config: Config) -> str:
 
 
 class TopicStore:
-    def __init__(self, config: Config, publisher: clients.Publisher) -> None:
+    def __init__(self, config: Config, publisher: Publisher) -> None:
         self._partition, self._publisher = TopicPartition(state_topic(config), 0), publisher
         self._prefix = f"{config.kafka.group}/{config.input.topic}/".encode()
         self._consumer = clients.consumer(config.kafka, fetch_max_wait_ms=10)

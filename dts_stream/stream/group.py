@@ -20,6 +20,7 @@ from dts_stream.state import released
 from dts_stream.state.packing import unpack
 from dts_stream.state.topic import TopicStore, chunk_count
 from dts_stream.stream import clients
+from dts_stream.stream.publisher import Publisher
 from dts_stream.stream.roots import Checkpoint, Job
 from dts_stream.stream.slices import Position
 from dts_stream.windows.pages import Ref
@@ -75,12 +76,10 @@ class Origin:
 class Group:
     """The clients that read a group's commits and its state."""
 
-    def __init__(self, config: Config, publisher: clients.Publisher | None = None) -> None:
+    def __init__(self, config: Config, publisher: Publisher | None = None) -> None:
         self.config, self._topic = config, config.input.topic
         with ExitStack() as stack:
-            self.publisher = publisher or stack.enter_context(
-                closing(clients.Publisher(config.kafka))
-            )
+            self.publisher = publisher or stack.enter_context(closing(Publisher(config.kafka)))
             self.admin = stack.enter_context(closing(clients.admin(config.kafka)))
             self.store = stack.enter_context(closing(TopicStore(config, self.publisher)))
             self._offsets = clients.consumer(config.kafka)

@@ -20,6 +20,7 @@ from dts_stream.fleet.models import Models
 from dts_stream.formats.times import epoch_ms
 from dts_stream.state.memory import MemoryStore
 from dts_stream.stream import clients, steps, topics
+from dts_stream.stream.publisher import Publisher
 from dts_stream.stream.source import read_topic
 from dts_stream.windows.grid import snap
 from dts_stream.windows.readings import Heading, Readings, Ready, Schema
@@ -73,7 +74,7 @@ def refill(given: Sequence[str], config: Config, from_ms: int, to_ms: int) -> Co
     windower = Windower(config, catalogue, MemoryStore())
     with (
         clients.explained(config.kafka),
-        closing(clients.Publisher(config.kafka)) as publisher,
+        closing(Publisher(config.kafka)) as publisher,
         closing(Models(config, given, group=config)) as models,
     ):
         published = _read_output(config, from_ms, to_ms)

@@ -15,6 +15,7 @@ from dts_stream.errors import DtsError
 from dts_stream.formats.encode import Message
 from dts_stream.formats.times import format_time
 from dts_stream.stream import clients
+from dts_stream.stream.publisher import Publisher
 
 if TYPE_CHECKING:
     from dts_stream.formats.files.dataset import Dataset
@@ -36,7 +37,7 @@ def replay(data: "Dataset", plan: Plan, config: Config, progress: Callable[[floa
         raise DtsError(f"a channel named {min(clash)!r} does not fit the message format; rename it")
     topic, total, sent = config.input.topic, len(data.grid.step) * plan.copies, 0
     clients.check_topics(config.kafka, write=[topic])
-    with clients.explained(config.kafka), closing(clients.Publisher(config.kafka)) as publisher:
+    with clients.explained(config.kafka), closing(Publisher(config.kafka)) as publisher:
         began = time.monotonic()
         for done, (after_s, message) in enumerate(timed_messages(data, plan), 1):
             if message:

@@ -16,7 +16,7 @@ from kafka.errors import (
     OffsetOutOfRangeError,
 )
 
-from dts_stream.config.stream import KafkaConfig
+from dts_stream.config.kafka import KafkaConfig
 from dts_stream.errors import DtsError
 from dts_stream.formats.decode import Record
 from dts_stream.monitoring import metrics

@@ -18,6 +18,7 @@ from dts_stream.fleet.catalogue import Catalogue
 from dts_stream.monitoring import export
 from dts_stream.stream import clients, steps, topics
 from dts_stream.stream.group import Group
+from dts_stream.stream.publisher import Publisher
 from dts_stream.stream.roots import Job
 from dts_stream.stream.session import Session
 from dts_stream.stream.source import ASK_MS, NO_POSITION, POLL_MS, READER, numbered
@@ -91,7 +92,7 @@ class _Worker(ConsumerRebalanceListener):
     def _join(self, until_end: bool) -> None:
         kafka, topic = self._config.kafka, self._config.input.topic
         with ExitStack() as stack:
-            publisher = stack.enter_context(closing(clients.Publisher(kafka, self._overdue)))
+            publisher = stack.enter_context(closing(Publisher(kafka, self._overdue)))
             self._group = stack.enter_context(closing(Group(self._config, publisher)))
             self._mail_from, self._assigned = self._group.store.end(), False
             self._consumer = clients.consumer(kafka, group_id=kafka.group, **READER)

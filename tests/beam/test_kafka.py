@@ -18,7 +18,7 @@ from dts_stream.beam.own_steps import MapMessages, MapWindows
 from dts_stream.beam.worker import Parking
 from dts_stream.jvm.java import free_port
 from dts_stream.monitoring import export
-from dts_stream.stream.clients import Publisher
+from dts_stream.stream.publisher import Publisher
 from tests.beam.support import assert_same, gappy, revisions
 from tests.services import unavailable
 from tests.stream.checks import eventually, given, measurements, messages, scrape, succeed
