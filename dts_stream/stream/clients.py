@@ -1,15 +1,12 @@
 """Kafka clients. Secrets are read here, on the worker, and go no further than the client."""
 
 import logging
-import os
 import re
-import ssl
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from logging.handlers import BufferingHandler
-from pathlib import Path
 from typing import Any, TypeVar
 
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
@@ -21,8 +18,9 @@ from kafka.errors import (
     UnknownTopicOrPartitionError,
 )
 
-from dts_stream.config.kafka import KafkaConfig, Secret
+from dts_stream.config.kafka import KafkaConfig
 from dts_stream.errors import DtsError
+from dts_stream.secrets import reveal, tls_context
 
 log = logging.getLogger(__name__)
 
@@ -231,35 +229,11 @@ def _options(config: KafkaConfig) -> dict[str, Any]:
         "security_protocol": config.security_protocol,
     }
     if "SSL" in config.security_protocol:
-        options["ssl_context"] = _tls(config)
+        options["ssl_context"] = tls_context(
+            config.ca_file, config.cert_file, config.key_file, config.key_password
+        )
     if "SASL" in config.security_protocol:
         options["sasl_mechanism"] = config.sasl_mechanism
-        options["sasl_plain_username"] = _reveal(config.username)
-        options["sasl_plain_password"] = _reveal(config.password)
+        options["sasl_plain_username"] = reveal(config.username)
+        options["sasl_plain_password"] = reveal(config.password)
     return options
-
-
-def _tls(config: KafkaConfig) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=config.ca_file)
-        if config.cert_file:
-            # With no password given, OpenSSL would ask at the terminal.
-            password = _reveal(config.key_password) or ""
-            context.load_cert_chain(config.cert_file, config.key_file, password)
-    except OSError as error:
-        files = ", ".join(filter(None, (config.ca_file, config.cert_file, config.key_file)))
-        raise DtsError(f"cannot load the TLS files {files}: {error}") from None
-    return context
-
-
-def _reveal(secret: str | Secret | None) -> str | None:
-    if not isinstance(secret, Secret):
-        return secret
-    if secret.env:
-        if not (value := os.environ.get(secret.env)):
-            raise DtsError(f"the environment variable {secret.env} is not set")
-        return value
-    try:
-        return Path(secret.file).read_text("utf-8").rstrip("\r\n")
-    except (OSError, UnicodeError) as error:
-        raise DtsError(f"cannot read a secret from {secret.file}: {type(error).__name__}") from None
