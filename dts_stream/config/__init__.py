@@ -12,6 +12,7 @@ from dts_stream.config.fleet import FleetConfig
 from dts_stream.config.kafka import KafkaConfig
 from dts_stream.config.metrics import MetricsConfig
 from dts_stream.config.model import ModelConfig
+from dts_stream.config.registry import RegistryConfig
 from dts_stream.config.stream import InputConfig, LimitsConfig, OutputConfig
 from dts_stream.config.windows import WindowConfig
 from dts_stream.errors import DtsError
@@ -27,6 +28,7 @@ class Config(Section, frozen=True):
     kafka: KafkaConfig = msgspec.field(default_factory=KafkaConfig)
     limits: LimitsConfig = msgspec.field(default_factory=LimitsConfig)
     metrics: MetricsConfig = msgspec.field(default_factory=MetricsConfig)
+    registry: RegistryConfig = RegistryConfig()
 
 
 def load_config(path: str | Path | None = None, **overrides: dict[str, Any]) -> Config:

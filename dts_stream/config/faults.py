@@ -38,7 +38,7 @@ def find_fault(value: object, kind: Any, key: str = "") -> str | None:
         )
         return next(filter(None, faults), None)
     # A password that was written in place of its source must not reach a log.
-    shown = "not valid" if key.endswith("password") else _shown(value)
+    shown = "not valid" if key.endswith(("password", "token", "secret", "url")) else _shown(value)
     return f"{key} is {shown}, but must be {_choices(inspect.type_info(kind))}"
 
 

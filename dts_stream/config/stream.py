@@ -66,6 +66,7 @@ class OutputConfig(Section, frozen=True):
     dead_letter_topic: str = "dead-letters"
     live_topic: str = ""
     format: Literal["window", "rows"] = "window"
+    encoding: Literal["json", "avro", "connect"] = "json"
     key: Literal["series", "id"] = "series"
     parts: bool = False
     coalesce_s: Seconds = 1.0

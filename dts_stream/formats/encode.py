@@ -1,23 +1,25 @@
 """Filled windows and dead letters as Kafka messages."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import orjson
 
+from dts_stream.config import Config
+from dts_stream.config.stream import OutputConfig
 from dts_stream.filling import FLAG_NAMES, Filled, Forecast
+from dts_stream.formats.codecs import JSON, Codec, output_codec
+from dts_stream.formats.columns import ROW_FIELDS as ROW_FIELDS
+from dts_stream.formats.columns import SUFFIXES, channels_of, stems
 from dts_stream.formats.decode import Record
+from dts_stream.formats.shapes import WINDOW, Fields, Shape, is_window, row_shape
 from dts_stream.formats.times import format_time
 from dts_stream.model.estimate import PART_NAMES, Estimate
 from dts_stream.windows.readings import Heading, Ready
 
 SCHEMA = 1
-ROW_FIELDS = frozenset(("schema", "id", "revision", "series", "time", "model", "fallback"))
 
 _FLAGS = np.array(FLAG_NAMES, object)
-_encode = partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)  # writes NaN as null
 
 
 class Message(NamedTuple):
@@ -32,11 +34,18 @@ class Encoder(NamedTuple):
     channels: Sequence[str]
     step_ms: int
     key: str = "series"  # the field that is the Kafka key
+    output: OutputConfig = OutputConfig()
+    codec: Codec = JSON
+
+    @classmethod
+    def of(cls, config: Config, model: str, channels: Sequence[str], step_ms: int) -> Self:
+        return cls(model, channels, step_ms, config.output.key, config.output, output_codec(config))
 
     def windows(self, ready: Ready, filled: Filled, forecast: Forecast | None) -> Iterator[Message]:
         """One message for each window."""
         estimate, columns = filled.estimate, _columns(filled.estimate, filled.flags)
         ahead = _columns(forecast.estimate) if forecast else {}
+        write = self.codec.writer(self.output.topic, WINDOW)
         suspects: dict[int, dict[int, list[int]]] = {}
         for row, step, channel in np.argwhere(filled.suspect).tolist():
             suspects.setdefault(row, {}).setdefault(channel, []).append(step)
@@ -66,27 +75,62 @@ class Encoder(NamedTuple):
             }
             if reason:
                 message["fallback"] = reason
-            yield as_message(message, self.key)
+            yield _keyed(message, self.key, write(message))
 
     def rows(self, ready: Ready, filled: Filled) -> Iterator[Message]:
         """One flat message for each step, with the columns of the output table."""
-        columns = _columns(filled.estimate, filled.flags) | {"suspect": filled.suspect.mT}
-        suffixes = [{"values": "", "flags": "__flag"}.get(name, f"__{name}") for name in columns]
-        # A discovered channel may have the name of one of a row's own fields.
-        plain = (f"{name}__value" if name in ROW_FIELDS else name for name in self.channels)
-        names = [channel + suffix for channel in plain for suffix in suffixes]
-        for row, heading in enumerate(ready.headings):
-            cells = [column[row].tolist() for column in columns.values()]
-            by_name = [values for channel in zip(*cells, strict=True) for values in channel]
-            for step, values in enumerate(zip(*by_name, strict=True), ready.spans.start[row]):
-                time = self._time(step, heading)
-                message = _identity(heading, time, bool(filled.fallback[row])) | {
-                    "time": time,
-                    "model": self.model,
-                    "fallback": filled.fallback[row],
+        shape, rows = self._rows(ready, filled, filled.fallback, live=False)
+        write = self.codec.writer(self.output.topic, shape)
+        return (_keyed(row, self.key, write(row)) for row in rows)
+
+    def live(
+        self, ready: Ready, filled: Filled, forecast: Forecast | None, offline: np.ndarray
+    ) -> Iterator[Message]:
+        """A row for each window of one step, with its forecast unless that is all NaN."""
+        forecasts: list[Fields | None] = [None] * len(ready)
+        reasons = filled.fallback
+        if forecast:
+            bands = forecast.estimate.bands.transpose(1, 3, 0, 2)  # (row, channel, band, time)
+            rows = np.flatnonzero(~np.isnan(bands[:, :, 0]).all(axis=(1, 2))).tolist()
+            for row, cells in zip(rows, bands[rows].tolist(), strict=True):
+                channels = {
+                    name: {"values": values, "lo": lo, "hi": hi}
+                    for name, (values, lo, hi) in zip(self.channels, cells, strict=True)
                 }
-                message.update(zip(names, values, strict=True))
-                yield as_message(message, self.key)
+                start = self._time(forecast.start[row], ready.headings[row])
+                forecasts[row] = {"start": start, "channels": channels}
+            reasons = [own or ahead for own, ahead in zip(reasons, forecast.fallback, strict=True)]
+        shape, messages = self._rows(ready, filled, reasons, live=True)
+        write = self.codec.writer(self.output.live_topic, shape)
+        for message, silent, ahead in zip(messages, offline.tolist(), forecasts, strict=True):
+            message["offline"], message["forecast"] = silent, ahead
+            yield _keyed(message, "series", write(message))
+
+    def _rows(
+        self, ready: Ready, filled: Filled, reasons: list[str | None], live: bool
+    ) -> tuple[Shape, Iterator[Fields]]:
+        columns = _columns(filled.estimate, filled.flags) | {"suspect": filled.suspect.mT}
+        suffixes = tuple({"values": "", "flags": "__flag"}.get(key, f"__{key}") for key in columns)
+        named = tuple(stems(self.channels, live or bool(self.output.live_topic)))
+        shape = row_shape(named, suffixes, live)
+        names = [field.name for field in shape.fields]
+        # (window, step, column), with the columns of each channel side by side
+        cells = np.stack([column.mT for column in columns.values()], axis=-1, dtype=object)
+        cells = cells.reshape(*cells.shape[:2], len(named) * len(suffixes))
+
+        def each() -> Iterator[Fields]:
+            firsts = ready.spans.start.tolist()
+            for heading, first, why, own in zip(
+                ready.headings, firsts, reasons, cells, strict=True
+            ):
+                for step, values in enumerate(own.tolist(), first):
+                    time = self._time(step, heading)
+                    identity = _identity(heading, time, bool(why)).values()
+                    yield dict(
+                        zip(names, (*identity, time, self.model, why, *values), strict=False)
+                    )
+
+        return shape, each()
 
     def _time(self, step: Any, heading: Heading) -> str:
         return format_time(int(step) * self.step_ms + heading.phase_ms)
@@ -100,28 +144,59 @@ class Encoder(NamedTuple):
         }
 
 
-def as_message(fields: dict[str, Any], key: str) -> Message:
-    return Message(fields[key].encode(), _encode(fields), None, fields["series"].encode())
+def as_message(fields: Fields, key: str, codec: Codec = JSON, topic: str = "") -> Message:
+    return _keyed(fields, key, codec.write(topic, fields))
 
 
-def channel_count(message: Message) -> int:
-    """0 for what is no window."""
-    return len(orjson.loads(message.value or b"").get("channels", ())) if message.series else 0
+def _keyed(fields: Fields, key: str, payload: bytes) -> Message:
+    return Message(fields[key].encode(), payload, None, fields["series"].encode())
 
 
-def split(message: Message, most: int) -> Iterator[Message]:
-    """A window as messages of at most so many channels. All but the first get ids of their own."""
-    window = orjson.loads(message.value or b"")
-    names, key = list(window["channels"]), "series" if message.key == message.series else "id"
+def read_output(payload: bytes | None, config: Config) -> Fields | None:
+    """A window or a row as JSON has it, whatever its encoding. None for any other message."""
+    try:
+        message = output_codec(config).read(payload or b"")
+        return message if {"id", "revision", "series"} <= message.keys() else None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def channel_count(message: Message, codec: Codec = JSON) -> int:
+    """0 for what is no window and no row."""
+    return len(_channel_names(codec.read(message.value or b""))) if message.series else 0
+
+
+def split(message: Message, most: int, codec: Codec = JSON, topic: str = "") -> Iterator[Message]:
+    """As messages of at most so many channels. All but the first get ids of their own."""
+    whole = codec.read(message.value or b"")
+    names, key = _channel_names(whole), "series" if message.key == message.series else "id"
+    if len(names) <= most:
+        yield message
+        return
     for first in range(0, len(names), most):
-        part, chosen = dict(window), names[first : first + most]
+        part = _only(whole, chosen := names[first : first + most])
         if first:
-            part["id"] = f"{window['id']}#{chosen[0]}"
-        part["channels"] = {name: window["channels"][name] for name in chosen}
-        if ahead := window.get("forecast"):
-            kept = {name: ahead["channels"][name] for name in chosen if name in ahead["channels"]}
-            part["forecast"] = ahead | {"channels": kept}
-        yield as_message(part, key)
+            part["id"] = f"{whole['id']}#{chosen[0]}"
+        yield as_message(part, key, codec, topic)
+
+
+def _channel_names(message: Fields) -> list[str]:
+    return list(message["channels"] if is_window(message) else channels_of(message))
+
+
+def _only(message: Fields, chosen: list[str]) -> Fields:
+    """With no other channels."""
+    if is_window(message):
+        present = message["channels"]
+        part = message | {"channels": {name: present[name] for name in chosen if name in present}}
+    else:
+        kept = set(chosen)
+        others = (stem for name, stem in channels_of(message).items() if name not in kept)
+        dropped = {stem + suffix for stem in others for suffix in ("", *SUFFIXES)}
+        part = {name: cell for name, cell in message.items() if name not in dropped}
+    if isinstance(ahead := part.get("forecast"), dict):
+        part["forecast"] = _only(ahead, chosen)
+    return part
 
 
 def _identity(heading: Heading, time: str, failed: bool) -> dict[str, Any]:

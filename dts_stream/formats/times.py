@@ -43,6 +43,7 @@ def format_time(time_ms: int) -> str:
     return text.removesuffix("+00:00") + "Z"
 
 
+@lru_cache(maxsize=4096)
 def epoch_ms(text: str) -> int:
     """The inverse of `format_time`."""
     return (datetime.fromisoformat(text) - _EPOCH) // _MS

@@ -10,6 +10,7 @@ from kafka.partitioner import murmur2
 
 from dts_stream.config.kafka import KafkaConfig
 from dts_stream.errors import DtsError
+from dts_stream.formats.codecs import JSON, Codec
 from dts_stream.formats.encode import Message, channel_count, split
 from dts_stream.stream.clients import producer
 
@@ -21,8 +22,11 @@ TRUNCATED_BYTES = 1024
 class Publisher:
     """Sends messages and waits until the broker has them, which is also the back-pressure."""
 
-    def __init__(self, config: KafkaConfig, give_up: Callable[[], bool] = lambda: False) -> None:
-        self._producer, self._give_up = producer(config), give_up
+    def __init__(
+        self, config: KafkaConfig, give_up: Callable[[], bool] = lambda: False, codec: Codec = JSON
+    ) -> None:
+        """`codec` is that of the output, whose messages may have to be split."""
+        self._producer, self._give_up, self._codec = producer(config), give_up, codec
         self._pending: list[tuple[str, Message, Any]] = []
         self._most_channels: dict[str, int] = {}  # for topics that have refused a window's size
 
@@ -31,7 +35,7 @@ class Publisher:
     ) -> list[Any]:
         """Returns the futures, which have the offsets after `wait`."""
         if most := self._most_channels.get(topic):
-            messages = [part for message in messages for part in split(message, most)]
+            messages = [part for each in messages for part in split(each, most, self._codec, topic)]
         first, partitions = len(self._pending), 0
         for message in messages:
             key, value, headers, series = message
@@ -64,10 +68,10 @@ class Publisher:
         key, value, headers, _ = message
         if not isinstance(error, MessageSizeTooLargeError | RecordListTooLargeError):
             raise DtsError(f"cannot write to the topic {topic}: {error}")
-        if (channels := channel_count(message)) > 1:
+        if (channels := channel_count(message, self._codec)) > 1:
             if (most := -(-channels // 2)) < self._most_channels.get(topic, channels):
                 log.warning(
-                    "windows are too large for %s, so go in parts of %d channels", topic, most
+                    "messages are too large for %s, so go in parts of %d channels", topic, most
                 )
                 self._most_channels[topic] = most
             self.send(topic, [message])
