@@ -1,6 +1,6 @@
 """A series' measurements on the grid, and how new readings join them.
 
-The result does not depend on the order of the readings, and a repeat changes nothing.
+The result does not depend on the order of the readings, and a repeat changes no value.
 """
 
 from collections.abc import Container, Sequence
@@ -14,13 +14,14 @@ from dts_stream.windows.grid import distance, offset_of
 EARLY = 1 << 40  # its time lay ahead of its message's, so its clock was wrong: it loses to all
 TARDY = 1  # it was sent long after its time, as by a clock set back: it loses a tie
 
-_STEP, _COUNT, _RANKS = range(3)
+_STEP, _TALLY, _RANKS = range(3)
+_REPEAT = 1 << 32  # a tally holds its uncounted repeats above its count
 
 
 class Rows:
     """One row for each step that has a measurement, in order of time.
 
-    `table` is int64: the step; the number of values received for it; one rank for the whole row,
+    `table` is int64: the step; a tally of the values received for it; one rank for the whole row,
     or one for each channel where they differ; and the bits of each channel's value, or of NaN.
     """
 
@@ -35,10 +36,10 @@ class Rows:
 
     @classmethod
     def of(
-        cls, step: np.ndarray, count: np.ndarray, rank: np.ndarray, values: np.ndarray
+        cls, step: np.ndarray, tally: np.ndarray, rank: np.ndarray, values: np.ndarray
     ) -> "Rows":
         """`rank` is (row, 1) or (row, channel)."""
-        table = np.concatenate([step[:, None], count[:, None], rank, values.view(np.int64)], axis=1)
+        table = np.concatenate([step[:, None], tally[:, None], rank, values.view(np.int64)], axis=1)
         return cls(table, values.shape[1])
 
     def __len__(self) -> int:
@@ -52,8 +53,17 @@ class Rows:
         return self.table[:, _STEP]
 
     @property
+    def tally(self) -> np.ndarray:
+        return self.table[:, _TALLY]
+
+    @property
     def count(self) -> np.ndarray:
-        return self.table[:, _COUNT]
+        """The values received, which give the revision. Repeats count only where two have differed.
+
+        A displaced value is not kept, so its repeat cannot be told from a new one. To count all of
+        such a step's repeats is the one way that does not depend on their order.
+        """
+        return self.tally & (_REPEAT - 1)
 
     @property
     def rank(self) -> np.ndarray:
@@ -76,12 +86,12 @@ class Rows:
         more = (0, 0), (0, channels - self.channels)
         rank = np.pad(self.rank, more, "edge") if self.rank.shape[1] > 1 else self.rank
         values = np.pad(self.values, more, constant_values=np.nan)
-        return Rows.of(self.step, self.count, rank, values)
+        return Rows.of(self.step, self.tally, rank, values)
 
 
 class Merged(NamedTuple):
     rows: Rows
-    changed: np.ndarray  # the steps that received a value, in order
+    changed: np.ndarray  # the steps whose count has risen, in order
     displaced: int  # values that lost their step to another
 
 
@@ -95,7 +105,7 @@ def join(parts: Sequence[Rows]) -> Rows:
     tables = [
         part.table
         if part.table.shape[1] == width
-        else Rows.of(part.step, part.count, part.rank.repeat(part.channels, 1), part.values).table
+        else Rows.of(part.step, part.tally, part.rank.repeat(part.channels, 1), part.values).table
         for part in parts
     ]
     return Rows(np.concatenate(tables), parts[0].channels)
@@ -123,8 +133,10 @@ def _contest(
     steps = np.union1d(rows.step, step[source])
     shape, old = (len(steps), rows.channels), steps.searchsorted(rows.step)
     kept, kept_rank = np.full(shape, np.nan), np.zeros(shape, np.int64)
-    count = np.zeros(len(steps), np.int64)
-    kept[old], kept_rank[old], count[old] = rows.values, rows.rank, rows.count
+    tally = np.zeros(len(steps), np.int64)
+    kept[old], kept_rank[old], tally[old] = rows.values, rows.rank, rows.tally
+    repeats, count = np.divmod(tally, _REPEAT)
+    measured = (kept == kept).sum(axis=1)
 
     row = steps.searchsorted(step[source])
     cell, new, new_rank = row * shape[1] + channel, values[observed], rank[source]
@@ -134,25 +146,24 @@ def _contest(
 
     # The rest meet a standing value, one at a time, so that how they were batched plays no part.
     rivals = np.delete(np.arange(len(cell)), first)
-    counted = np.ones(len(cell), bool)
+    differs = np.zeros(len(cell), bool)
     standing, standing_rank = kept.reshape(-1).data, kept_rank.reshape(-1).data
     columns = (column[rivals].tolist() for column in (cell, new, new_rank))
     for index, at, value, place in zip(rivals.tolist(), *columns, strict=True):
-        if value == standing[at] and not (place ^ standing_rank[at]) & ~(EARLY | TARDY):
-            counted[index] = False
+        differs[index] = value != standing[at] or (place ^ standing_rank[at]) & ~(EARLY | TARDY)
         places = place, standing_rank[at]
         ours, theirs = map(_last_first, places) if at % shape[1] in held else places
         if (ours, -value) < (theirs, -standing[at]):
             standing[at], standing_rank[at] = value, place
-    received = np.bincount(row[counted], minlength=len(steps))
 
-    absent = np.isnan(kept)
+    absent, received = np.isnan(kept), count + repeats + np.bincount(row, minlength=len(steps))
+    contested = (count > measured) | (np.bincount(row[differs], minlength=len(steps)) > 0)
+    counted = np.where(contested, received, (~absent).sum(axis=1))
+    tally = counted + (received - counted) * _REPEAT
     best = np.where(absent, np.iinfo(np.int64).max, kept_rank).min(axis=1, keepdims=True)
     kept_rank = np.where(absent, best, kept_rank)
-    merged = Rows.of(
-        steps, count + received, best if (kept_rank == best).all() else kept_rank, kept
-    )
-    return Merged(merged, steps[received > 0], int(counted.sum()) - len(first))
+    merged = Rows.of(steps, tally, best if (kept_rank == best).all() else kept_rank, kept)
+    return Merged(merged, steps[counted > count], int(differs.sum()))
 
 
 def _last_first(rank: int) -> int:

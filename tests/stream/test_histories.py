@@ -29,7 +29,6 @@ STEP_MS, START_MS, DAY_MS = 60_000, 1_800_000_000_000, 86_400_000
 WINDOW, LOOKAHEAD, CONTEXT, LATENESS = 16, 4, 12, 100
 SLACK_MS = STEP_MS + 60_000
 NAN = float("nan")
-OUTRANKED = 1328  # the history of a known fault, which has a test of its own
 
 
 def device(rng, name):
@@ -241,18 +240,9 @@ def check(seed):
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_every_reading_ends_up_measured_or_was_too_late(group):
     totals = np.zeros(2)
-    for seed in sorted(set(range(group, HISTORIES, GROUPS)) - {OUTRANKED}):
+    for seed in range(group, HISTORIES, GROUPS):
         try:
             totals += check(seed)
         except AssertionError as error:
             raise AssertionError(f"history {seed}") from error
     assert totals[0] and totals[1] > HISTORIES / GROUPS, "some were too late, and some crashed"
-
-
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="issue 11: whether a repeat of a displaced reading raises the revision depends on order",
-)
-def test_a_late_reading_after_a_replay_outranks_what_went_out_before_the_crash():
-    check(OUTRANKED)

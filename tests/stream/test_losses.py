@@ -134,7 +134,7 @@ def test_two_workers_share_unkeyed_input_and_added_partitions(topics, running):
         eventually(lambda: len(topics.ends()) == 5)
         topics.send(sent[1200:])
         eventually(lambda: has(topics, sent[: 6 * 352]) and topics.has_committed_all())
-        assert topics.members() == 2 and len(topics.checkpoint().roots) == 5
+        eventually(lambda: topics.members() == 2 and len(topics.checkpoint().roots) == 5)
     assert topics.dead_letters() == []
 
 

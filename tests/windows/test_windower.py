@@ -36,8 +36,25 @@ def test_an_exact_repeat_changes_nothing_and_a_correction_raises_the_revision():
     run.add(at(2, 2, 5))
     assert run.take(revisions=True) == []
     run.add([("a", 2, 7.5, NAN)])
-    assert run.take(revisions=True) == [(0, 9)]
+    assert run.take(revisions=True) == [(0, 13)], "the step's repeats now count too"
     assert run.row(2) == [7.5, -2]
+
+
+@given(
+    st.data(),
+    st.lists(st.tuples(st.sampled_from([1, 1.1, 2]), *[st.sampled_from([NAN, 5, 6])] * 2)),
+)
+def test_a_revision_does_not_depend_on_the_order_of_repeats_and_corrections(data, readings):
+    revisions = set()
+    for order in (readings, data.draw(st.permutations(readings))):
+        run = Run()
+        run.add(at(0, *range(3, 12)))
+        for reading in order:
+            run.add([("a", *reading)])
+            run.take(revisions=data.draw(st.booleans()))
+        run.take(flush=True)
+        revisions.add(run.top["a", 0][0])
+    assert len(revisions) == 1
 
 
 def test_the_reading_nearest_its_step_wins_each_channel_and_the_others_are_counted():
