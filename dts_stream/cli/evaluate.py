@@ -1,6 +1,7 @@
 """`dts-stream evaluate`."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
@@ -8,6 +9,7 @@ import msgspec
 
 from dts_stream.cli import options
 from dts_stream.config import Config
+from dts_stream.errors import DtsError
 from dts_stream.formats.files.options import ReadOptions
 
 
@@ -43,11 +45,12 @@ def command(
     dts-stream evaluate export.csv --report report.html
     """
     from dts_stream.backtest.next_steps import next_steps
-    from dts_stream.backtest.report import render
     from dts_stream.backtest.scores import Scores
     from dts_stream.backtest.trial import later_rows, run_trial
     from dts_stream.formats.files.writing import check_target, replacing
 
+    if report and not find_spec("matplotlib"):
+        raise DtsError("--report needs Matplotlib: install it, or build the image's target reports")
     print_json = json_path == Path("-")
     for path, suffixes in ((report, (".html", ".htm")), (json_path, (".json",))):
         if path and not (path is json_path and print_json):
@@ -65,6 +68,8 @@ def command(
     figures = msgspec.json.format(msgspec.json.encode(scores.as_json() | vars(steps))).decode()
     outputs = {json_path: figures} if json_path and not print_json else {}
     if report:
+        from dts_stream.backtest.report import render
+
         outputs[report] = render(file.name, data, trial, scores, steps, trained_here=not model)
     click.echo(figures if print_json else scores.as_text())
     for path, text in outputs.items():
