@@ -5,8 +5,10 @@ import msgspec
 
 from dts_stream.formats.encode import Message
 from dts_stream.state.packing import pack, unpack
+from dts_stream.stream.live import LiveRows
 from dts_stream.stream.roots import Root
 from dts_stream.stream.slices import Batch, plain
+from dts_stream.windows.live_spans import LiveReady
 from dts_stream.windows.readings import Ready
 
 
@@ -25,6 +27,7 @@ class Work(msgspec.Struct):
     dead_letters: list[Message] = []
     ticket: Ticket | None = None  # only where the job commits
     shard: str = ""  # by which this process can tell it of windows that the model failed on
+    live: LiveReady | None = None
 
 
 class Output(msgspec.Struct):
@@ -34,6 +37,7 @@ class Output(msgspec.Struct):
     dead_letters: list[Message] = []
     due_ms: list[float] = []
     tickets: list[Ticket] = []
+    live: list[LiveRows] = []
 
 
 class _BatchCoder(beam.coders.Coder):

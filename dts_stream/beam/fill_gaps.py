@@ -73,6 +73,8 @@ class FillGaps(beam.PTransform):
         return self._giving("kafka")
 
     def expand(self, messages: beam.PCollection) -> Any:
+        if self._config.output.live_topic and self._gives != "kafka":
+            raise DtsError("output.live_topic needs FillGaps(...).for_kafka() and WriteToKafka")
         settings, source = (self._models, self._config, self._shards), source_of(messages)
         group = source.config if source and self._gives == "kafka" else None
         batches = messages

@@ -14,6 +14,7 @@ from dts_stream.beam.elements import Output, Work
 from dts_stream.beam.worker import read_bytes, serve_metrics
 from dts_stream.config import Config
 from dts_stream.stream import steps
+from dts_stream.stream.live import Nowcaster
 from dts_stream.windows.readings import Heading
 from dts_stream.windows.windower import MOST_RETRIES
 
@@ -47,8 +48,8 @@ failures = _Failures()
 class _Resident:
     """Beam lets go of this when no DoFn uses it, or at exit, and says nothing."""
 
-    def __init__(self, models: "Models") -> None:
-        self.models = models
+    def __init__(self, models: "Models", config: Config) -> None:
+        self.models, self.nowcaster = models, Nowcaster(models, config)
         weakref.finalize(self, models.close)
 
 
@@ -65,7 +66,8 @@ class Handler(ModelHandler[Work, Output, Any]):
         from dts_stream.fleet.models import Models
 
         serve_metrics(self._config)
-        resident = _Resident(Models(self._config, self._models, read_bytes, self._group))
+        models = Models(self._config, self._models, read_bytes, self._group)
+        resident = _Resident(models, self._config)
         _freeze_heap()
         return resident
 
@@ -76,6 +78,7 @@ class Handler(ModelHandler[Work, Output, Any]):
             [],
             dead_letters=[letter for work in batch for letter in work.dead_letters],
             tickets=[work.ticket for work in batch if work.ticket],
+            live=list(model.nowcaster.process(work.live for work in batch if work.live)),
         )
         for ready in steps.gather(work.ready for work in batch if work.ready):
             messages, failed = steps.process(model.models, ready, self._config)
@@ -98,4 +101,4 @@ def _freeze_heap() -> None:
 
 
 def _weight(work: Work) -> int:
-    return len(work.ready or work.dead_letters) or 1
+    return len(work.live.ready if work.live else work.ready or work.dead_letters) or 1

@@ -81,12 +81,16 @@ class _PublishFn(_ClientFn):
             if self._unacknowledged >= _PLAIN_BATCH:
                 self.finish_bundle()
             return
-        if output.windows or output.dead_letters:
+        if output.live or output.windows or output.dead_letters:
             with metrics.stage("publish"):
+                for rows in output.live:
+                    self._publisher.send(to.live_topic, rows.messages)
                 self._publisher.send(to.topic, output.windows)
                 self._publisher.send(to.dead_letter_topic, output.dead_letters)
                 self._publisher.wait()
             metrics.latency((now_ms() - np.array(output.due_ms)) / 1000)
+            for rows in output.live:
+                rows.record_wait()
         if output.tickets:
             yield 0, pack(output.tickets)
 

@@ -17,6 +17,7 @@ from dts_stream.stream.source import ASK_MS, BATCH_BYTES, BATCH_RECORDS, READER,
 
 GATHER_S = 0.1  # a batch costs every shard a visit to its state
 HEARTBEAT_S = 1.0  # between an idle reader's batches, which tell the shards that it is idle
+LIVE_HEARTBEAT_S = 0.2  # as a missed step's row waits for one
 IDLE_POLL_MS = 5  # other partitions' readers may be waiting for the same thread
 
 
@@ -37,7 +38,8 @@ class Reader:
     def __init__(self, config: Config, run: str, cursor: Cursor) -> None:
         if cursor.topic != config.input.topic:
             raise DtsError(f"the saved state is of the topic {cursor.topic}; start without it")
-        self.cursor, self._said_at = cursor, 0.0
+        self.cursor, self._said_at, live = cursor, 0.0, bool(config.output.live_topic)
+        self._heartbeat_s = LIVE_HEARTBEAT_S if live else HEARTBEAT_S
         with closing(Group(config)) as group:
             origin = group.origin()
         done = origin.starts.get(cursor.partition, Position())
@@ -52,9 +54,8 @@ class Reader:
             admin = stack.enter_context(closing(clients.admin(config.kafka)))
             consumer.assign([TopicPartition(cursor.topic, cursor.partition)])
             ends = None if cursor.end is None else {cursor.partition: cursor.end}
-            self._source = Source(
-                consumer, admin, cursor.topic, {cursor.partition: cursor.at}, ends
-            )
+            starts = {cursor.partition: cursor.at}
+            self._source = Source(consumer, admin, cursor.topic, starts, ends, live)
             self.close = stack.pop_all().close
 
     @property
@@ -65,7 +66,10 @@ class Reader:
         """The next batch, which moves the cursor; None if there is nothing to say."""
         cursor, source, records = self.cursor, self._source, self._gather()
         metrics.lag((cursor.topic, cursor.partition), source.lag)
-        if not (records or source.finished) and time.monotonic() < self._said_at + HEARTBEAT_S:
+        if (
+            not (records or source.finished)
+            and time.monotonic() < self._said_at + self._heartbeat_s
+        ):
             return None
         stamp, self._said_at = source.stamp(cursor.partitions), time.monotonic()
         cursor.at, cursor.done = (

@@ -161,6 +161,7 @@ class Window(ShardedFn):
             if letters := self._take(shard, piece, now):
                 works.append(Work(dead_letters=letters))
         shard.advance(now)
+        works += [Work(live=part) for part in shard.live()]
         shard.windower.retry(failures.take(head.name))
         flush = due is None or shard.finished
         ready = (Work(part, shard=head.name) for part in shard.ready(flush=flush))
@@ -207,7 +208,7 @@ class Window(ShardedFn):
     def _restore(self, cells: _Cells, head: _Head, store: Store, released_state: bool) -> Shard:
         """Windows that went out since the last root go out again. Dead letters do not."""
         windower = self._windower(store)
-        windower.roster.most_bytes //= min(self._shards, SHARDS_A_PROCESS)
+        windower.share(min(self._shards, SHARDS_A_PROCESS))
         job, saved = Job.of(self._group_config or self._config, self._catalogue), cells.root.read()
         root = unpack(saved, Root) if saved else Root(cells.number, self._shards, job, self._run)
         root.job, head.save_ms, entries = job, 0, sorted(cells.log.read())

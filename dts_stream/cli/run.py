@@ -55,11 +55,12 @@ def stream_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def stream_config(given: dict[str, Any]) -> Config:
+    output = {"topic": given["output_topic"]}
     config = load_config(
         given["config"],
         kafka={key: given.get(key) for key in ("bootstrap_servers", "group")},
         input={"topic": given["input_topic"]},
-        output={"topic": given["output_topic"], "dead_letter_topic": given["dead_letter_topic"]},
+        output=output | {key: given.get(key) for key in ("dead_letter_topic", "live_topic")},
         windows={key: given.get(key) for key in ("window", "lookahead", "horizon", "lateness")},
         model={"device": given["device"]},
         metrics={"port": given.get("metrics_port")},
@@ -72,6 +73,9 @@ def stream_config(given: dict[str, Any]) -> Config:
 @click.command(context_settings={"ignore_unknown_options": True})
 @stream_options
 @group_option
+@click.option(
+    "--live-topic", metavar="TOPIC", help="Also write a row for each step, as soon as it is due."
+)
 @click.option("--metrics-port", type=int, metavar="PORT", help="0 for none.  [default: 9464]")
 @click.option(
     "--lateness",

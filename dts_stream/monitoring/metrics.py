@@ -12,13 +12,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 
 from dts_stream.filling import FLAG_NAMES, Filled, Forecast
 
-Stage = Literal["decode", "window", "model", "encode", "publish", "audit"]
+Stage = Literal["decode", "window", "model", "encode", "publish", "audit", "live"]
 
 MAX_REASONS, MAX_KINDS, MAX_AUDITED = 32, 64, 1024  # label values; any more count as "other"
-_AUDITED = "kind", "channel"
+_AUDITED, _LIVE = ("kind", "channel"), ("kind", "estimate")
 LEVEL_EXPIRY_S = 120.0
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_WAITS = (*_SECONDS[4:-1], 120, 300, 600, 1800, 3600)  # a missed step waits for half a step
 _SCALED = (0.001, 0.003, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 2, 5)
 _SIZES = tuple(2**power for power in range(13))
 
@@ -91,6 +92,14 @@ class _Metrics:
         self.hidden = counter("audit_values", "Measured values hidden and refilled.", *_AUDITED)
         self.covered = counter("audit_covered", "Those inside their 90% interval.", *_AUDITED)
         self.error = counter("audit_error", "Their scaled absolute error.", *_AUDITED, "method")
+        self.live_rows = counter("live_rows", "Live rows sent, revisions included.")
+        self.offline = counter("offline_rows", "Those that say that a series is offline.")
+        self.wait = histogram(
+            "live_wait_seconds", "From a step's time to its first row.", _WAITS, "step"
+        )
+        self.answered = counter("live_audit_values", "Estimates that were measured later.", *_LIVE)
+        self.live_covered = counter("live_audit_covered", "Those inside their interval.", *_LIVE)
+        self.live_error = counter("live_audit_error", "Their scaled error.", *_LIVE, "method")
 
         # A rate misses the first rise of a series that did not start at zero.
         for flag in FLAG_NAMES:
@@ -101,6 +110,8 @@ class _Metrics:
             self.swaps.labels(result)
         for result in ("won", "lost", "failed"):
             self.refits.labels(result)
+        for step in ("measured", "missed"):
+            self.wait.labels(step)
         self.dead.labels("other")
         self.rejected.labels("other")
 
@@ -137,6 +148,8 @@ def model(kind: str, model_id: str, device: str, channels: Iterable[str]) -> Non
         _run.model.labels(kind, model_id, device).set(1)
     for channel in channels:
         audited(kind, channel, 0, 0, 0, 0)
+    for estimate in ("live", "forecast"):
+        live_audited(kind, estimate, 0, 0, 0, 0)
 
 
 def swap(result: Literal["served", "refused"]) -> None:
@@ -214,6 +227,26 @@ def audited(kind: str, channel: str, hidden: int, covered: int, model: float, li
     _run.covered.labels(*labels).inc(covered)
     _run.error.labels(*labels, "model").inc(model)
     _run.error.labels(*labels, "linear").inc(line)
+
+
+def live_rows(rows: int, offline: int) -> None:
+    _run.live_rows.inc(rows)
+    _run.offline.inc(offline)
+
+
+def live_wait(step: str, seconds: np.ndarray) -> None:
+    """Record the waits of steps that were `measured`, or `missed`. NaN is no first row."""
+    _observe(_run.wait.labels(step), np.maximum(seconds, 0.0))
+
+
+def live_audited(
+    kind: str, estimate: str, values: int, covered: int, model: float, last: float
+) -> None:
+    labels = kind if kind in _run.serving else "other", estimate
+    _run.answered.labels(*labels).inc(values)
+    _run.live_covered.labels(*labels).inc(covered)
+    _run.live_error.labels(*labels, "model").inc(model)
+    _run.live_error.labels(*labels, "last").inc(last)
 
 
 def _observe(histogram: Histogram, values: np.ndarray) -> None:

@@ -21,10 +21,11 @@ from dts_stream.stream import clients, steps
 from dts_stream.stream.committer import Committer
 from dts_stream.stream.exchange import Exchange, Mail
 from dts_stream.stream.group import Group, Offsets
+from dts_stream.stream.live import Nowcaster
 from dts_stream.stream.roots import Job, Root
 from dts_stream.stream.shard import Shard
 from dts_stream.stream.slices import Batch, Position, Slice, cut, shard_of
-from dts_stream.stream.source import LOOK_S, Source
+from dts_stream.stream.source import POLL_MS, Source
 from dts_stream.windows.windower import Windower
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Session:
         self._shards: dict[int, Shard] = {}
         for number in owned:
             windower = Windower(config, catalogue.fresh(), group.store)
-            windower.roster.most_bytes //= len(owned)
+            windower.share(len(owned))
             root = Root(number, self._count, job, self._run, partitions=self._count)
             root.ends = {} if ends is None else dict.fromkeys(range(self._count), 0) | ends
             self._shards[number] = Shard.begin(windower, root, origin, config)
@@ -78,7 +79,9 @@ class Session:
         starts = {number: origin.starts.get(number, Position()) for number in owned}
         # Beside other workers it reads on, as their ends may lie further than its own.
         stops = self._shards[0].root.ends if self.alone and ends is not None else None
-        self._source = Source(consumer, group.admin, config.input.topic, starts, stops)
+        live = bool(config.output.live_topic)
+        self._source = Source(consumer, group.admin, config.input.topic, starts, stops, live)
+        self._nowcaster = Nowcaster(models, config)
         self._exchange = None
         if owned and not self.alone:
             self._exchange = Exchange(config, group.store, self._run, owned, mail_from)
@@ -95,11 +98,12 @@ class Session:
         return sum(len(shard.windower) for shard in self._shards.values())
 
     def read(self) -> Batch | None:
-        records = self._source.poll()
-        if not records and time.monotonic() < self._told_at + LOOK_S and not self._source.finished:
+        source, busy = self._source, any(s.windower.roster.closing for s in self._shards.values())
+        records = source.poll(1 if busy else POLL_MS)
+        if not records and time.monotonic() < self._told_at + source.look_s and not source.finished:
             return None
         self._told_at = time.monotonic()
-        return Batch(self._source.stamp(self._count), records)
+        return Batch(source.stamp(self._count), records)
 
     def turn(self, batch: Batch | None) -> None:
         pieces = list(cut(steps.decode(self._decoder, batch), self._count)) if batch else []
@@ -163,6 +167,12 @@ class Session:
         publisher, now_ms = self._group.publisher, time.time() * 1000
         for shard in self._shards.values():
             shard.advance(now_ms)
+        live = (part for shard in self._shards.values() for part in shard.live())
+        for rows in self._nowcaster.process(live):
+            with metrics.stage("publish"):
+                publisher.send(self._config.output.live_topic, rows.messages)
+                publisher.wait()
+            rows.record_wait()
         parts = (part for shard in self._shards.values() for part in shard.ready(revisions, flush))
         for ready in steps.gather(parts):
             messages, failed = steps.process(self._models, ready, self._config)

@@ -18,6 +18,7 @@ from dts_stream.stream.group import Origin
 from dts_stream.stream.roots import Progress, Root
 from dts_stream.stream.slices import Cover, Position, Slice, shard_of
 from dts_stream.windows import intervals
+from dts_stream.windows.live_spans import LiveReady
 from dts_stream.windows.readings import Ready
 from dts_stream.windows.windower import Windower
 
@@ -108,6 +109,9 @@ class Shard:
 
     def ready(self, revisions: bool = False, flush: bool = False) -> Iterator[Ready]:
         return iter(()) if self._upgrade else steps.ready(self.windower, revisions, flush)
+
+    def live(self) -> Iterator[LiveReady]:
+        return self.windower.live.due() if self.windower.live and not self._upgrade else iter(())
 
     def save(self, final: bool = False) -> Root:
         """Write the state to the store. It is the group's once this root is committed."""

@@ -27,8 +27,9 @@ log = logging.getLogger(__name__)
 
 BATCH_RECORDS, BATCH_BYTES = 4096, 8 << 20
 POLL_MS = 50
-LOOK_S = 0.5  # between two looks at the end offsets
-IDENTIFY_S = 2.0  # and at the topic's id
+# Between two looks at the end offsets. Only a look shows that a reading has failed to come.
+LOOK_S, LIVE_LOOK_S = 0.5, 0.1
+IDENTIFY_S = 2.0  # and between two at the topic's id
 ASK_MS = 2000
 STALL_S = 30.0
 READER = {"auto_offset_reset": "none", "fetch_max_wait_ms": POLL_MS}  # for a source's consumer
@@ -61,7 +62,9 @@ class Source:
         topic: str,
         starts: Mapping[int, Position],
         ends: Mapping[int, int] | None = None,
+        live: bool = False,
     ) -> None:
+        self.look_s = LIVE_LOOK_S if live else LOOK_S
         self._consumer, self._admin, self._topic = consumer, admin, topic
         self._parts = {
             TopicPartition(topic, number): _Partition(
@@ -131,7 +134,7 @@ class Source:
         return records
 
     def _look(self) -> None:
-        if time.monotonic() - self._looked_at < LOOK_S:
+        if time.monotonic() - self._looked_at < self.look_s:
             return
         try:
             if not self._parts:

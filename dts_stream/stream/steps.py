@@ -16,7 +16,8 @@ from dts_stream.formats.encode import ROW_FIELDS, Encoder, Message, dead_letter
 from dts_stream.monitoring import metrics
 from dts_stream.stream.slices import Batch, Slice
 from dts_stream.windows.readings import DeviceKind, Heading, Readings, Ready
-from dts_stream.windows.windower import BATCH_CELLS, Windower
+from dts_stream.windows.rules import BATCH_CELLS
+from dts_stream.windows.windower import Windower
 
 if TYPE_CHECKING:
     from dts_stream.fleet.models import Models
@@ -55,9 +56,11 @@ def check(config: Config, catalogue: Catalogue) -> None:
         check_named(config, named := list(dict.fromkeys(named)))
         config.windows.check_channels(named)
     new_decoder(config, catalogue)
-    topics = config.input.topic, config.output.topic, config.output.dead_letter_topic
+    to = config.output
+    topics = [*filter(None, (config.input.topic, to.topic, to.dead_letter_topic, to.live_topic))]
     if len(set(topics)) < len(topics):
-        raise DtsError(f"the input, output and dead-letter topics must differ: {', '.join(topics)}")
+        given = ", ".join(topics)
+        raise DtsError(f"the input, output, dead-letter and live topics must differ: {given}")
 
 
 def check_named(config: Config, channels: Sequence[str]) -> None:
@@ -136,7 +139,7 @@ def process(models: "Models", ready: Ready, config: Config) -> Processed:
     forecast = forecast_spans(model, ready.spans, horizon, max_gaps, filled) if horizon else None
     metrics.inferred(filled, forecast, time.perf_counter() - began)
     models.note(ready, model, max_gaps)
-    encoder = Encoder(model.info.id, channels, step_ms, config.output.key)
+    encoder = Encoder.of(config, model.info.id, channels, step_ms)
     with metrics.stage("encode"):
         messages = (
             encoder.rows(ready, filled) if as_rows else encoder.windows(ready, filled, forecast)

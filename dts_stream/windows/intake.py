@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dts_stream.windows import eras, front
+from dts_stream.windows.live import Live
 from dts_stream.windows.newcomer import Catalogue, Newcomer
 from dts_stream.windows.readings import DeviceKind, Fields, Readings, Schema
 from dts_stream.windows.roster import Roster
@@ -26,12 +27,12 @@ class Added(NamedTuple):
 
 
 class Intake:
-    def __init__(self, roster: Roster, catalogue: Catalogue) -> None:
-        self._roster, self._catalogue = roster, catalogue
+    def __init__(self, roster: Roster, catalogue: Catalogue, live: Live | None) -> None:
+        self._roster, self._catalogue, self._live = roster, catalogue, live
 
     def add(self, readings: Readings, room: float = math.inf) -> Added:
         """Take readings in order of arrival, and at most `room` more series."""
-        roster, extras = self._roster, readings.extras
+        roster, extras, live = self._roster, readings.extras, self._live
         tracks, changed, in_columns = roster.active, roster.changed, bool(readings.values.shape[1])
         now_ms, arrival_ms = roster.clock.now_ms, roster.clock.arrival_ms
         delays, logs = (readings.sent_ms - readings.time_ms).tolist(), dict[int, np.ndarray]()
@@ -73,6 +74,8 @@ class Intake:
                 track.log += track.pack(time_ms, doubts, *values)
 
             changed[key] = None
+            if live:
+                live.hear(key, track, time_ms, time_ms + delays[row])
             if head.front >= track.closes_at:
                 if head.phase_ms is not None or track.begin():
                     roster.closing.setdefault(key, now_ms)

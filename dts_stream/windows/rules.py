@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from dts_stream.config import Config
 from dts_stream.config.windows import MAX_LATENESS
+from dts_stream.nowcasting import history_steps
 from dts_stream.windows.batch import Layout
 from dts_stream.windows.gaps import LONG
 from dts_stream.windows.grid import DAY_MS, HOUR_MS
@@ -14,6 +15,8 @@ from dts_stream.windows.readings import DeviceKind
 
 NEVER = -(2**50)  # a step or window before any other
 PAGE = 128  # steps that leave memory together: a write for every four default windows
+BATCH_CELLS = 280_000  # as many as keep the model's tensors in a core's cache
+LEAST_FRESH_MS = 5000  # a live row may be so late, however short the step
 GRACE_STEPS = 2  # a reading is due after one step, and may be late by most of another
 
 LATE_STEPS, LATE_MS = 10_000, 7 * DAY_MS  # the default lateness is the lesser
@@ -40,6 +43,8 @@ class Rules:
     grace_ms: float  # the silence after which a series is looked at
     lasting: dict[str, int]  # channels with gaps that matter beyond a span, and how long those are
     held: frozenset[str]
+    live: Layout  # of a live row
+    fresh_ms: int  # how far past its usual time a step may still get one
 
     @classmethod
     def of(cls, config: Config, device: DeviceKind) -> "Rules":
@@ -60,7 +65,17 @@ class Rules:
             if name in held or gap > LONG or kind.get(name) == "counter"
         }
         grace_ms = min(GRACE_STEPS * step_ms, given_ms)
-        return cls(device, layout, step_ms, max(gaps), lateness, given_ms, grace_ms, lasting, held)
+        live = Layout(history_steps(model_context) - 1, 1, 0)
+        lengths = step_ms, max(gaps), lateness, given_ms, grace_ms
+        fresh_ms = max(GRACE_STEPS * step_ms, LEAST_FRESH_MS)
+        return cls(device, layout, *lengths, lasting, held, live, fresh_ms)
+
+    @property
+    def patience(self) -> int:
+        """After how many silent steps a series is offline. Held values alone are silent if well."""
+        until_expired = int(self.expire_ms // self.step_ms)
+        only_held = len(self.held) == len(self.kind.schema.channels)
+        return until_expired if only_held else min(self.max_gap, until_expired)
 
     @property
     def silence(self) -> int:
@@ -92,3 +107,8 @@ class Rules:
 def revision(values: int, steps_around: int) -> int:
     """Odd, so that a window on which the model failed can go out just below."""
     return FIRST_REVISION + PER_VALUE * values + min(2 * steps_around + 1, PER_VALUE - 1)
+
+
+def live_revision(values: int) -> int:
+    """Odd too, and below that of any final row."""
+    return min(2 * values + 1, FIRST_REVISION - 1)

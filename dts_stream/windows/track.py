@@ -16,14 +16,16 @@ import numpy as np
 from dts_stream.windows import intervals, lasting, pages
 from dts_stream.windows.gaps import AFTER
 from dts_stream.windows.grid import keep_apart, phases, snap
+from dts_stream.windows.pace import Pace
 from dts_stream.windows.pages import NO_PAGES, Ref, Store
 from dts_stream.windows.readings import Schema
-from dts_stream.windows.rows import Rows, join, merge, ranks
+from dts_stream.windows.rows import Merged, Rows, join, merge, ranks
 from dts_stream.windows.rules import NEVER, PAGE, Rules
 
 LOG_HEAD = 2  # int64 columns before the bits of a reading's values: its time, and its doubts
 UNCHANGED = -NEVER
 _SURE_STEPS = 8  # in fewer, jitter passes for a phase
+_EARLY_READINGS = 64  # of a channel: more, with no window closed, are a backlog
 
 
 class Head(msgspec.Struct, array_like=True, gc=False):
@@ -45,6 +47,7 @@ class Head(msgspec.Struct, array_like=True, gc=False):
     era: int = 0  # how often its rate had changed, and when that was
     since_ms: int = NEVER * 1000
     ended: bool = False  # a later era has begun
+    pace: Pace | None = None  # only where live rows are sent
 
 
 def series_of(key: str, head: Head) -> str:
@@ -126,6 +129,23 @@ class Track:
         self.settle()
         return begun
 
+    def early_phase(self) -> int | None:
+        """The phase before a window has closed, if the readings leave little doubt of it.
+
+        After a few steps that settles it, by their order alone, so that a replay comes to the same.
+        """
+        step_ms, times = self.rules.step_ms, self.logged()[:, 0]
+        if len(times) > _EARLY_READINGS * self.rows.channels:
+            return None
+        steps, offset_ms = snap(times := np.unique(times), step_ms)
+        if len(np.unique(steps)) < _SURE_STEPS:
+            exact = not np.ptp(offset_ms) and (len(times) > 2 or not offset_ms[0])
+            return int(offset_ms[0]) if exact else None
+        phase_ms = int(phases(np.zeros(len(times), int), times, step_ms)[0])
+        if not phase_ms or abs(phase_ms) > 2 * np.ptp(snap(times - phase_ms, step_ms)[1]):
+            self._find_phase()
+        return self.head.phase_ms
+
     def _find_phase(self) -> None:
         time_ms, head = self.logged()[:, 0], self.head
         times, (steps, offset_ms) = np.unique(time_ms), snap(time_ms, self.rules.step_ms)
@@ -150,16 +170,10 @@ class Track:
         if len(self.index) and step.min() - margin < (self.index["page"][-1] + 1) * PAGE:
             around = np.linspace(-margin, margin, 5).astype(int)
             self.thaw(np.unique((step[:, None] + around) // PAGE), store, garbage)
-        if np.abs(offset_ms).max() > self.rules.step_ms / 4:
-            step, offset_ms = self._apart(step, offset_ms)
-        before, values = self.rows.step, log[:, LOG_HEAD:].view(np.float64)
-        rank, held = (
-            ranks(offset_ms, log[:, 1]),
-            list(map(self.schema.channels.index, self.rules.held)),
-        )
-        self.rows, changed, displaced = merge(self.rows, step, rank, values, held)
+        before = self.rows.step
+        self.rows, changed, displaced = self._merged(log, step, offset_ms)
         self.log, self.saved_log = bytearray(), 0
-        self.changed_from = min(self.changed_from, int(step.min()))
+        self.changed_from = min(self.changed_from, int(step.min()) - 1)
         if not len(changed):
             return Folded(changed, 0)
         runs, apart = [changed], min(self.rules.layout.span, PAGE)
@@ -173,6 +187,19 @@ class Track:
             head.backlog = list({*head.backlog, *behind.tolist()})
             changed = np.setdiff1d(changed, before, assume_unique=True)
         return Folded(changed, displaced)
+
+    def preview(self, phase_ms: int) -> Rows:
+        """The rows in memory as folding the log would leave them."""
+        if not len(log := self.logged()):
+            return self.rows
+        return self._merged(log, *snap(log[:, 0] - phase_ms, self.rules.step_ms)).rows
+
+    def _merged(self, log: np.ndarray, step: np.ndarray, offset_ms: np.ndarray) -> Merged:
+        if np.abs(offset_ms).max() > self.rules.step_ms / 4:
+            step, offset_ms = self._apart(step, offset_ms)
+        held = list(map(self.schema.channels.index, self.rules.held))
+        values = log[:, LOG_HEAD:].view(np.float64)
+        return merge(self.rows, step, ranks(offset_ms, log[:, 1]), values, held)
 
     def thaw(self, wanted: Iterable[int], store: Store, garbage: list[Ref]) -> None:
         """Bring those of these pages that are in the store back into memory."""
@@ -232,11 +259,8 @@ class Track:
         lapsed = pages.lapsed(self.index, held, head.sealed, head.front, self.rules, level_ms)
         if lapsed.any():
             # What the log holds has been let in, so its windows must be able to go out.
-            logged = (
-                (self.logged()[:, 0] - self.origin_ms)
-                // self.rules.step_ms
-                // self.rules.layout.window
-            )
+            window_ms = self.rules.step_ms * self.rules.layout.window
+            logged = (self.logged()[:, 0] - self.origin_ms) // window_ms
             unsent = span_pages(head.pending | set(logged.tolist()), self.rules)
             lapsed &= ~np.isin(self.index["page"], list(unsent))
             self.drop(lapsed, held | unsent, garbage)
@@ -275,11 +299,8 @@ def _arranged(
 
 
 def span_pages(windows: Iterable[int], rules: Rules) -> set[int]:
-    layout = rules.layout
-    firsts, more = (
-        (window * layout.window - layout.context for window in windows),
-        bool(rules.lasting),
-    )
+    layout, more = rules.layout, bool(rules.lasting)
+    firsts = (window * layout.window - layout.context for window in windows)
     return {
         p for at in firsts for p in range(at // PAGE - more, (at + layout.span - 1) // PAGE + 1)
     }

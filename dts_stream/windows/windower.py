@@ -12,16 +12,19 @@ from dts_stream.config import Config
 from dts_stream.windows import front
 from dts_stream.windows.due import Due, as_ready, cut, newest_window
 from dts_stream.windows.intake import Intake
+from dts_stream.windows.live import Live
 from dts_stream.windows.newcomer import Catalogue
 from dts_stream.windows.pages import Store
 from dts_stream.windows.readings import Heading, Ready
 from dts_stream.windows.roster import Roster
-from dts_stream.windows.rules import GRACE_STEPS, NEVER
+from dts_stream.windows.rules import BATCH_CELLS, GRACE_STEPS, NEVER
 from dts_stream.windows.track import Track, series_of
 
-BATCH_CELLS = 280_000  # as many as keep the model's tensors in a core's cache
 BEHIND_COALESCE_MS = 30_000  # on a backlog, more readings for the same windows are likely
 MIN_SCAN_MS = 100
+# Beside live rows, windows go out so many at a time, which take the model about 30 ms. That ends
+# once one has waited for long, or their readings would pile up.
+TURN_WINDOWS, MOST_DEFERRED_MS = 64, 60_000
 RETRY_MS, RETRIES, MOST_RETRIES = 10_000, 8, 100_000  # each wait is four times the last: two days
 
 _Cut = tuple[Track, Heading, Due]
@@ -31,7 +34,9 @@ class Windower:
     def __init__(self, config: Config, catalogue: Catalogue, store: Store) -> None:
         self.catalogue, self.window = catalogue, config.windows.window
         self.roster = Roster(store, config.limits.series, config.limits.memory_mb << 20)
-        self.intake = Intake(self.roster, catalogue)
+        self.live = Live(self.roster) if config.output.live_topic else None
+        self._turn_windows = TURN_WINDOWS
+        self.intake = Intake(self.roster, catalogue, self.live)
         self.add = self.intake.add
         catalogue.in_use = lambda: (track.rules.kind for _, track in self.roster.tracks())
         self._coalesce_ms = config.output.coalesce_s * 1000
@@ -41,6 +46,11 @@ class Windower:
 
     def __len__(self) -> int:
         return len(self.roster)
+
+    def share(self, shards: int) -> None:
+        """Be one of so many in a process."""
+        self.roster.most_bytes //= shards
+        self._turn_windows = -(-TURN_WINDOWS // shards)
 
     def ready(self, *, revisions: bool = False, flush: bool = False) -> Iterator[Ready]:
         """The due windows, in batches of one kind of device. They count as sent: read to the end.
@@ -72,6 +82,7 @@ class Windower:
         """When `ready` may next have something, if no reading comes. None if it never will."""
         roster, clock = self.roster, self.roster.clock
         times = [clock.now_ms + roster.scan_ms - clock.silence_ms, self._retry_ms]
+        times += [self.live.next_due_ms()] if self.live else []
         times += islice(roster.closing.values(), 1)
         times += [since + self._coalesce_ms for since in islice(roster.revising.values(), 1)]
         return max(min(times), clock.now_ms) if min(times) < math.inf else None
@@ -104,11 +115,13 @@ class Windower:
             roster.closing.setdefault(key, clock.now_ms)
         if flush:
             roster.closing = dict.fromkeys(roster.active, clock.now_ms) | roster.closing
-        while roster.closing:  # a change of rate adds to it
-            due, roster.closing = roster.closing, {}
-            for key, since_ms in due.items():
-                for track, heading, item in self._collect(key, since_ms, NEVER, flush):
-                    attempt = attempts.get((key, item.window))
+        most = math.inf if revisions or attempts else self._turn()
+        while roster.closing and most > 0:  # a change of rate adds to it, as does a long backlog
+            for key in list(roster.closing):
+                if most <= 0 or (since_ms := roster.closing.pop(key, None)) is None:
+                    continue
+                for track, heading, item in self._collect(key, since_ms, NEVER, flush, most=most):
+                    attempt, most = attempts.get((key, item.window)), most - 1
                     yield track, heading._replace(attempt=attempt) if attempt else heading, item
         if scan:
             tracks = roster.active
@@ -119,6 +132,14 @@ class Windower:
             # A scan visits every series, so the more there are, the rarer it is.
             soonest_ms = clock.silence_ms + MIN_SCAN_MS + len(roster) / 100
             roster.scan_ms = max(min(wakes, default=math.inf), soonest_ms)
+
+    def _turn(self) -> float:
+        """How many windows may go out now."""
+        roster, clock = self.roster, self.roster.clock
+        if not self.live or clock.behind:
+            return math.inf
+        waited_ms = clock.now_ms - min(roster.closing.values(), default=clock.now_ms)
+        return self._turn_windows if waited_ms < MOST_DEFERRED_MS else math.inf
 
     def _retried(self) -> dict[tuple[str, int], int]:
         """Make the windows pending whose next try has come. Returns how often each has failed."""
@@ -135,11 +156,18 @@ class Windower:
         return attempts
 
     def _collect(
-        self, key: str, since_ms: float, through: int, flush: bool, over: bool = False
+        self,
+        key: str,
+        since_ms: float,
+        through: int,
+        flush: bool,
+        over: bool = False,
+        most: float = math.inf,
     ) -> list[_Cut]:
         """The windows that are closed or up to `through`.
 
         `flush` adds those up to the newest reading, however far ahead, and `over` those after it.
+        Any beyond the `most` oldest wait for another turn.
         """
         roster, track = self.roster, self.roster.active[key]
         roster.revising.pop(key, None)
@@ -164,6 +192,9 @@ class Windower:
             last = math.inf
         elif flush or gone_back:
             last = max(last, newest_window(track, roster))
+        deferring = len(head.pending) > most and not gone_back
+        if deferring and (newest := sorted(head.pending)[int(most) - 1]) < last:
+            last, roster.closing[key] = newest, since_ms
         due = list(cut(track, roster, last))
         if gone_back:
             head.front, head.stray, head.through, head.resting = head.stray, NEVER, NEVER, False

@@ -1,9 +1,9 @@
 import pytest
 
 from tests.stream.checks import Fleet
-from tests.stream.conftest import quick_model, running, topics, until_end
+from tests.stream.conftest import live_model, quick_model, running, topics, until_end
 
-__all__ = ["quick_model", "running", "topics", "until_end"]
+__all__ = ["live_model", "quick_model", "running", "topics", "until_end"]
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ from dts_stream.jvm.java import fetch, free_port, missing_tools
 from dts_stream.stream.worker import run_worker
 from tests.beam.support import WORKER, assert_same, gappy, revisions
 from tests.services import unavailable
+from tests.stream import live as devices
 from tests.stream.checks import (
     QUICK_STEP_MS,
     cli,
@@ -146,6 +147,19 @@ def test_a_timer_flushes_a_silent_series_and_its_expiry_outlasts_the_run(
     topics.send(back)
     run_pipeline(str(quick_model), topics.config(), "direct", [], until_end=True)
     assert measurements(topics.windows()) == given(sent + back)
+
+
+def test_live_rows_go_out_and_final_rows_outrank_them(start, live_model, topics):
+    topics = topics(2)
+    live = f"live-{topics.input}"
+    run = start(live_model, topics, "--live-topic", live, settings=devices.SETTINGS)
+    run.until(topics.committed)
+    sent = devices.report(topics, lambda: devices.has_every_sort(devices.live_rows(topics, live)))
+    run.until(lambda: devices.is_settled(devices.live_rows(topics, live), topics.windows()))
+    run.until(topics.has_committed_all)
+    assert scrape(run.metrics_port)["dts_live_wait_seconds_count"]
+    assert run.end(signal.SIGTERM) == 0
+    devices.check(devices.live_rows(topics, live), topics.windows(), sent)
 
 
 def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(

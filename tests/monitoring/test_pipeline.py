@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from contextlib import closing
 
 import numpy as np
@@ -18,7 +19,7 @@ from tests.services import unavailable
 pytestmark = [pytest.mark.monitoring, pytest.mark.kafka]
 
 SERIES, STEPS, SENTINEL = 8, 320, -9999.0
-CONFIG = f"input.missing = [{SENTINEL}]\nmetrics.audit_share = 1.0\n"
+CONFIG = f"input.missing = [{SENTINEL}]\nmetrics.audit_share = 1.0\nwindows.horizon = 1\n"
 
 
 def dashboard_queries():
@@ -57,6 +58,18 @@ class Pipeline:
         self.steps += STEPS
         eventually(self.settled)
 
+    def report_now(self):
+        """A further series, whose reading for the present step comes after its estimate."""
+        rows, now = plant.simulate(40), int(time.time() * 1000 // plant.STEP_MS) - plant.FIRST_STEP
+        for step in (*range(-37, 0), 1):
+            self.send(SERIES, now + step, rows[step - 2])
+
+        def has_gone_out():
+            assert self.total('dts_live_wait_seconds_count{step="missed"}')
+
+        eventually(has_gone_out)
+        self.send(SERIES, now, rows[-2])
+
     def settled(self):
         assert self.total("dts_messages_total") == self.messages
         windows = self.total("dts_windows_total")
@@ -78,6 +91,7 @@ def pipeline(request, kafka, new_topic, model_dir, tmp_path):
         "input-topic": topic,
         "output-topic": new_topic(),
         "dead-letter-topic": new_topic(),
+        "live-topic": new_topic(),
         "group": f"watched-{topic}",
         "metrics-port": port,
         "runner": runner,
@@ -106,6 +120,8 @@ def test_every_panel_and_alert_has_data_from_a_running_pipeline(pipeline):
         pipeline.send_bytes(b"not JSON")
         pipeline.send(0, pipeline.steps - 40, [SENTINEL, 4.5, 11.0, 45.0])
 
+    pipeline.report_now()
+
     def check():
         pipeline.settled()
         for expr in dashboard_queries():
@@ -117,7 +133,7 @@ def test_every_panel_and_alert_has_data_from_a_running_pipeline(pipeline):
         assert pipeline.total("dts_dead_letters_total") == 2
         assert pipeline.total('dts_rejected_values_total{reason="sentinel"}') == 2
         assert pipeline.total("dts_late_readings_total") > 0
-        assert pipeline.total('dts_series{state="live"}') == SERIES
+        assert pipeline.total('dts_series{state="live"}') == SERIES + 1
         assert pipeline.total("dts_readings_total") > 3 * pipeline.messages
         assert pipeline.total('dts_values_total{flag="imputed"}') > 0
         assert pipeline.total("dts_guidance_strength_sum") > 0

@@ -7,6 +7,7 @@ import pytest
 from dts_stream import plant
 from dts_stream.stream.worker import run_worker
 from dts_stream.windows.batch import Series
+from tests.stream import live
 from tests.stream.checks import QUICK_STEP_MS, Topics
 
 
@@ -48,4 +49,15 @@ def quick_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quick") / "model"
     history = [Series("pump", 0, plant.simulate(1500))]
     train(history, plant.CHANNELS, QUICK_STEP_MS, max_steps=5).save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def live_model(tmp_path_factory):
+    """The plant at a step that a test can keep in real time."""
+    from dts_stream.model.training import train
+
+    folder = tmp_path_factory.mktemp("live") / "model"
+    history = [Series("pump", 0, plant.simulate(1500))]
+    train(history, plant.CHANNELS, live.STEP_MS, budget_s=0).save(folder)
     return folder

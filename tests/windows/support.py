@@ -32,8 +32,9 @@ def windower_of(config, schema, context, store):
 class Run:
     """Times are in steps after the epoch. A reading is sent long after its time, unless told."""
 
-    def __init__(self, step_ms=1000, windows=SMALL, context=6, now_ms=NOW_MS, **limits):
-        self.config, self.context = load_config(windows=windows, limits=limits), context
+    def __init__(self, step_ms=1000, windows=SMALL, context=6, now_ms=NOW_MS, live="", **limits):
+        self.config = load_config(windows=windows, limits=limits, output={"live_topic": live})
+        self.context = context
         self.step_ms, self.store, self.journal = step_ms, MemoryStore(), journal.Journal()
         self.windower = windower_of(self.config, Schema(step_ms, ("x", "y")), context, self.store)
         self.top, self.phases, self.count, self.now_ms = {}, {}, 0, now_ms
