@@ -18,6 +18,7 @@ COMMANDS = (
     "forecast",
     "generate",
     "run",
+    "tail",
     "fleet",
     "refill",
     "replay",
