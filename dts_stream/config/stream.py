@@ -13,16 +13,20 @@ from dts_stream.errors import DtsError
 Count = Annotated[int, Meta(gt=0, lt=2**31)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 RECORD_TIME = "@kafka"  # as `input.time`: the Kafka record's own time
+FRAMED_FORMATS = "avro", "protobuf", "json-schema"  # in Confluent's wire format
 
 
 class InputConfig(Section, frozen=True):
     """A path names a field of a message, with dots between the levels."""
 
     topic: str = "sensor-readings"
-    format: Literal["json", "narrow", "telegraf", "influx"] = "json"
+    format: Literal["json", "narrow", "telegraf", "influx", "avro", "protobuf", "json-schema"] = (
+        "json"
+    )
     series: str | tuple[str, ...] = ()
     time: str = ""
     fields: dict[str, str] = field(default_factory=dict)
+    narrow: bool = False  # for the FRAMED_FORMATS: one channel a message, as the format "narrow"
     tag: str = "tag"
     value: str = "value"
     quality: str = ""
@@ -36,6 +40,8 @@ class InputConfig(Section, frozen=True):
 
     def __post_init__(self) -> None:
         check_topic(self.topic)
+        if self.narrow and self.format in ("telegraf", "influx"):
+            raise DtsError(f"narrow does not go with the format {self.format}")
         if bool(self.quality) != bool(self.good_quality):
             raise DtsError("quality and good_quality go together: set both or neither")
         for channel, (low, high) in self.valid.items():
@@ -45,6 +51,10 @@ class InputConfig(Section, frozen=True):
             ZoneInfo(self.timezone)
         except (KeyError, ValueError, OSError):
             raise DtsError(f"timezone is {self.timezone!r}, not a name like Europe/Oslo") from None
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.narrow or self.format == "narrow"
 
     def named_channels(self) -> dict[str, str]:
         """Each channel that a setting names, with that setting's key."""

@@ -56,6 +56,7 @@ class Decoder:
         self._floor_ms = datetime.combine(source.time_floor, time(), UTC).timestamp() * 1000
         self._ahead_ms = source.max_ahead_s * 1000
         self._rules, self._stamped = ValueRules(source, channels), source.time == RECORD_TIME
+        self._may_be_stamped = source.format == "influx" and not source.time  # as InfluxDB does
         self._others = FieldReader(config, channels, self._reader.reserved, discover)
         self._plain = plain_reader(config, channels)
         chooses = config.fleet.include != ("*",) or config.fleet.exclude
@@ -65,6 +66,7 @@ class Decoder:
     def decode(self, records: Sequence[Record], now_ms: float) -> Decoded:
         """`now_ms` stands in for the time of a record that has none, or one in the future."""
         refused, gaps, plain, misses = dict[int, str](), Counter[str](), self._plain, 0
+        self._reader.begin_batch()
         series: list[str] = []
         columns: list[int] = []
         cells: list[Any] = []
@@ -83,7 +85,7 @@ class Decoder:
                     gaps["excluded"] += 1
                     continue
                 try:
-                    if not self._stamped:
+                    if not (self._stamped or (raw_time is None and self._may_be_stamped)):
                         time_ms = parse_time(raw_time, self._unit, self._zone, record_ms)
                     elif (time_ms := record.timestamp or 0) <= 0:
                         raise Refused("no_time")  # the time of reading would differ in a replay

@@ -1,21 +1,20 @@
 """Find the series, time and channels in a message, in each input format."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
-
 from dts_stream.config import Config
+from dts_stream.config.stream import FRAMED_FORMATS
 from dts_stream.formats import influx
+from dts_stream.formats.codecs import input_parser
 from dts_stream.formats.paths import getter
 from dts_stream.formats.times import Refused
 from dts_stream.formats.values import STATE_WORDS, is_bad_quality
+from dts_stream.formats.wire import is_framed
 
 BAD_QUALITY = object()  # stands in for a value whose quality code is not a good one
 
 _TEXT = bytes, str
-_decode_json = msgspec.json.Decoder().decode
 
 
 class Reader:
@@ -23,6 +22,8 @@ class Reader:
 
     def __init__(self, config: Config, channels: Sequence[str]) -> None:
         self._input, self._limits = source, _ = config.input, config.limits
+        self._parser, self._narrow = input_parser(config), source.is_narrow
+        self.begin_batch = self._parser.begin_batch
         self._metrics = source.format in ("telegraf", "influx")
         paths = (source.series,) if isinstance(source.series, str) else source.series
         paths = paths or ("tags.series" if self._metrics else "series",)
@@ -45,12 +46,9 @@ class Reader:
             raise Refused("not_an_object" if payload else "empty")
         if len(payload) > self._limits.message_bytes:
             raise Refused("too_large")
-        if self._input.format == "influx":
-            found: Any = influx.lines(payload)
-        else:
-            found = self._json(payload)
-            if self._metrics and type(found) is dict:
-                found = found.get("metrics", found)
+        found = self._parser.parse(payload)
+        if self._metrics and type(found) is dict:
+            found = found.get("metrics", found)
         if found == []:
             raise Refused("empty")
         return found if type(found) is list else [found]
@@ -69,18 +67,21 @@ class Reader:
             raise Refused("too_many_channels")
         return document
 
-    def series(self, document: Any, key: bytes | None) -> str:
+    def _named(self, document: Any) -> object:
         if len(self._series) == 1:
-            name = self._series[0](document)
-        else:
-            parts = [find(document) for find in self._series]
-            # Escaped, so that two different lists of parts never give one name.
-            texts = (_name(part).replace("\\", "\\\\").replace("/", "\\/") for part in parts)
-            name = None if None in parts else "/".join(texts)
+            return self._series[0](document)
+        parts = [find(document) for find in self._series]
+        if None in parts:
+            return None
+        # Escaped, so that two different lists of parts never give one name.
+        return "/".join(_name(part).replace("\\", "\\\\").replace("/", "\\/") for part in parts)
+
+    def series(self, document: Any, key: bytes | None) -> str:
+        name = self._named(document)
         if name is None and self._metrics and not self._input.series:
             name = _series_key(document)
         try:
-            name = _name(key.decode() if name is None and key else name)
+            name = _name(self._key(key) if name is None and key else name)
             size = len(name) if name.isascii() else len(name.encode())
         except UnicodeError:
             raise Refused("bad_series") from None
@@ -90,7 +91,7 @@ class Reader:
 
     def cells(self, document: Any) -> list[Any]:
         """The raw value of each channel."""
-        if self._input.format == "narrow":
+        if self._narrow:
             if type(tag := self._tag(document)) not in (str, int):
                 raise Refused("no_tag")
             cells: list[Any] = [None] * len(self._names)
@@ -111,30 +112,15 @@ class Reader:
                     cells[column] = BAD_QUALITY
         return cells
 
-    def _json(self, payload: Any) -> Any:
-        try:
-            try:
-                found = _decode_json(payload)
-            except ValueError:
-                # NaN, Infinity or a number out of range spoils its own field, not the message.
-                found = json.loads(payload)
-        except ValueError:
-            raise Refused("bad_json") from None
-        except RecursionError:
-            raise Refused("too_deep") from None
-        opens: Any = ("{", "[") if type(payload) is str else (b"{", b"[")
-        if payload.count(opens[0]) + payload.count(opens[1]) > self._limits.nesting:
-            level = [found]
-            for _ in range(self._limits.nesting):
-                items = (n.values() if type(n) is dict else n for n in level if _nests(n))
-                level = [child for children in items for child in children if _nests(child)]
-            if level:
-                raise Refused("too_deep")
-        return found
-
-
-def _nests(value: object) -> bool:
-    return type(value) is dict or type(value) is list
+    def _key(self, key: bytes) -> object:
+        """Beside a value in the wire format, the key often is too."""
+        if not (self._input.format in FRAMED_FORMATS and is_framed(key)):
+            return key.decode()
+        found = self._parser.parse(key)
+        if type(found) is not dict:
+            return found
+        name = self._named(found)
+        return next(iter(found.values())) if name is None and len(found) == 1 else name
 
 
 def _name(value: object) -> str:

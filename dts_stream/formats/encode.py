@@ -7,13 +7,14 @@ import numpy as np
 
 from dts_stream.config import Config
 from dts_stream.config.stream import OutputConfig
+from dts_stream.errors import DtsError
 from dts_stream.filling import FLAG_NAMES, Filled, Forecast
-from dts_stream.formats.codecs import JSON, Codec, output_codec
+from dts_stream.formats.codecs import JSON, Codec, codec_of, output_codec
 from dts_stream.formats.columns import ROW_FIELDS as ROW_FIELDS
 from dts_stream.formats.columns import SUFFIXES, channels_of, stems
 from dts_stream.formats.decode import Record
 from dts_stream.formats.shapes import WINDOW, Fields, Shape, is_window, row_shape
-from dts_stream.formats.times import format_time
+from dts_stream.formats.times import Refused, format_time
 from dts_stream.model.estimate import PART_NAMES, Estimate
 from dts_stream.windows.readings import Heading, Ready
 
@@ -155,9 +156,11 @@ def _keyed(fields: Fields, key: str, payload: bytes) -> Message:
 def read_output(payload: bytes | None, config: Config) -> Fields | None:
     """A window or a row as JSON has it, whatever its encoding. None for any other message."""
     try:
-        message = output_codec(config).read(payload or b"")
+        message = codec_of(payload or b"", config).read(payload or b"")
         return message if {"id", "revision", "series"} <= message.keys() else None
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except DtsError:
+        raise
+    except (Refused, ValueError, KeyError, TypeError, AttributeError, OverflowError):
         return None
 
 

@@ -33,10 +33,7 @@ class FieldReader:
         self, config: Config, columns: Sequence[str], reserved: set[str], only_named: bool
     ):
         self._input = source = config.input
-        self._metrics, self._narrow = (
-            source.format in ("telegraf", "influx"),
-            source.format == "narrow",
-        )
+        self._metrics, self._narrow = source.format in ("telegraf", "influx"), source.is_narrow
         self._renamed = {path: name for name, path in source.fields.items()}
         self._named = [(n, getter(path)) for n, path in source.fields.items() if n not in columns]
         self._only_named = only_named and bool(source.fields)

@@ -20,7 +20,8 @@ def plain_reader(config: Config, channels: Sequence[str]) -> Plain | None:
     series = source.series or "series"
     paths = [series, source.time or "time", *(source.fields.get(name, name) for name in channels)]
     flat = all(isinstance(path, str) and "." not in path and path.isprintable() for path in paths)
-    simple = source.format == "json" and not source.quality and len(paths) <= limits.channels
+    simple = source.format == "json" and not (source.quality or source.narrow)
+    simple &= len(paths) <= limits.channels
     if not (channels and simple and flat and len(set(paths)) == len(paths)):
         return None
     # A character takes at most four bytes.

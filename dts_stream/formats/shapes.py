@@ -4,15 +4,19 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
 from dts_stream.errors import DtsError
 from dts_stream.formats import columns
-from dts_stream.formats.times import epoch_ms, format_time
+from dts_stream.formats.times import epoch_ms, format_time, parse_time
 from dts_stream.model.estimate import PART_NAMES
 
 Fields = dict[str, Any]
+Writer = Callable[[Fields], bytes]
+
+_UTC = ZoneInfo("UTC")
 
 
 class Shape(NamedTuple):
@@ -149,9 +153,10 @@ def to_typed(shape: Shape, unsafe: re.Pattern[str]) -> Callable[[Fields], Fields
 
 def from_typed(record: Fields, schema_fields: Iterable[tuple[str, str | None]]) -> Fields:
     """The message as JSON has it. Each of the schema's names comes with JSON's, if another."""
-    message = {plain or name: record.get(name) for name, plain in schema_fields}
+    message: Fields = {plain or name: record.get(name) for name, plain in schema_fields}
     if not is_window(message):
-        return message | {"time": format_time(message["time"])}
+        time_ms = parse_time(message["time"], "ms", _UTC, 0)
+        return message | {"time": format_time(time_ms)}
     channels = {name: _without_nulls(cells) for name, cells in message["channels"].items()}
     return _without_nulls(message) | {"channels": channels}
 

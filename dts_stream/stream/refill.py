@@ -11,12 +11,15 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from dts_stream.config import Config
 from dts_stream.fleet.catalogue import Catalogue
 from dts_stream.fleet.models import Models
+from dts_stream.formats.codecs import output_codec
+from dts_stream.formats.columns import channels_of
+from dts_stream.formats.encode import read_output
+from dts_stream.formats.shapes import is_window
 from dts_stream.formats.times import epoch_ms
 from dts_stream.state.memory import MemoryStore
 from dts_stream.stream import clients, steps, topics
@@ -42,7 +45,7 @@ class _Published:
     measured: dict[str, dict[int, tuple[int, float]]] = field(default_factory=dict)
 
     def note(self, message: dict[str, Any], first_ms: int) -> None:
-        self.step_ms, revision = message.get("step_ms", 0), message["revision"]
+        self.step_ms, revision = _step_ms(message), message["revision"]
         for name, cells in _channels(message):
             column = self.measured.setdefault(name, {})
             for place, (value, flag) in enumerate(cells):
@@ -56,13 +59,17 @@ class _Published:
         return np.array([[column.get(at, (0, np.nan))[1] for column in columns] for at in times])
 
 
+def _step_ms(message: dict[str, Any]) -> int:
+    return message["step_ms"] if is_window(message) else 0  # in a row it would be a channel
+
+
 def _channels(message: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Each channel of a window or a row, with its values and their flags."""
-    if "start" in message:
+    if is_window(message):
         for name, cells in message["channels"].items():
             yield name, zip(cells["values"], cells["flags"], strict=True)
-    for name in (key.removesuffix("__flag") for key in message if key.endswith("__flag")):
-        yield name.removesuffix("__value"), [(message[name], message[f"{name}__flag"])]
+    for name, stem in channels_of(message).items():
+        yield name, [(message[stem], message[f"{stem}__flag"])]
 
 
 def refill(given: Sequence[str], config: Config, from_ms: int, to_ms: int) -> Counter[str]:
@@ -74,8 +81,8 @@ def refill(given: Sequence[str], config: Config, from_ms: int, to_ms: int) -> Co
     windower = Windower(config, catalogue, MemoryStore())
     with (
         clients.explained(config.kafka),
-        closing(Publisher(config.kafka)) as publisher,
-        closing(Models(config, given, group=config)) as models,
+        closing(Publisher(config.kafka, codec=output_codec(config))) as publisher,
+        closing(Models(config, given, group=config, learns=False)) as models,
     ):
         published = _read_output(config, from_ms, to_ms)
         _read_input(config, catalogue, windower, published, from_ms, to_ms)
@@ -107,14 +114,18 @@ def _read_output(config: Config, from_ms: int, to_ms: int) -> dict[str, _Publish
     steps_ms: dict[str, tuple[int, int]] = {}  # for rows: the last time, and the step
     for records in read_topic(config.kafka, config.output.topic):
         for record in records:
+            if not (message := read_output(record.value, config)):
+                continue
             try:
-                message = msgspec.json.decode(record.value or b"")
-                series, stamp = message["series"], message.get("start") or message["time"]
+                series, stamp = (
+                    message["series"],
+                    message["start" if is_window(message) else "time"],
+                )
                 time_ms, era = epoch_ms(stamp), message["id"].removeprefix(f"{series}/{stamp}")
             except (ValueError, KeyError, AttributeError, TypeError):
                 continue  # another program's
             last_ms, step_ms = steps_ms.get(series, (time_ms, 0))
-            step_ms = message.get("step_ms") or min(
+            step_ms = _step_ms(message) or min(
                 filter(None, (step_ms, abs(time_ms - last_ms))), default=0
             )
             steps_ms[series] = time_ms, step_ms

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from dts_stream.config import load_config
 from dts_stream.errors import DtsError
+from dts_stream.formats import influx
 from dts_stream.formats.decode import Decoder, Record
 from dts_stream.formats.times import format_time
 from dts_stream.stream.steps import check_named
@@ -148,8 +149,44 @@ def test_influx_lines_with_escapes_strings_and_a_bad_neighbour():
         f"no fields here at all\npump,series=d flow=t,level=oops {MS}000000\r\n"
     )
     decoded = decode(lines.encode(), b"pump flow=1", format="influx")
-    assert rows(decoded) == [("a b,c", MS, [1.5, 2]), ("d", MS, [1, None])]
-    assert decoded.refused == {0: "bad_line", 1: "no_time"}
+    assert rows(decoded) == [
+        ("a b,c", MS, [1.5, 2]),
+        ("d", MS, [1, None]),
+        ("pump", NOW_MS, [1, None]),
+    ]
+    assert decoded.refused == {0: "bad_line"}
+
+
+def test_an_influx_line_with_no_time_needs_the_records_own():
+    assert decode(b"pump flow=1", stamp=None, format="influx").refused == {0: "no_time"}
+
+
+def test_an_influx_string_may_hold_newlines_and_an_open_one_spoils_only_its_line():
+    text = f'a note="x\n# y\nb flow=9 {MS}\n",flow=1 {MS}\r\n\nc note="open\nd flow=2 {MS}'
+    decoded = decode(text.encode(), format="influx")
+    assert rows(decoded) == [("a", MS, [1, None]), ("d", MS, [2, None])]
+    assert decoded.refused == {0: "bad_line"}
+
+
+@pytest.mark.parametrize(
+    ("written", "measurement", "name"),
+    [
+        (r"a\ b\,c", "a b,c", "a b,c"),
+        (r"a\=b", r"a\=b", "a=b"),
+        (r"a\\b", r"a\\b", r"a\\b"),
+        (r"a\"b", r"a\"b", r"a\"b"),
+        (r"a\\,b", r"a\,b", r"a\,b"),
+        ('"a', '"a', '"a'),
+    ],
+)
+def test_a_backslash_in_an_influx_name_escapes_only_a_separator(written, measurement, name):
+    (line,) = influx.lines(rf'{written},{written}={written} {written}="\\\"\x" 5')
+    assert influx.parse_line(line) == {
+        "name": measurement,
+        "tags": {name: name},
+        "fields": {name: r"\"\x"},
+        "timestamp": 5,
+    }
 
 
 def test_python_mappings_need_no_kafka():
