@@ -14,6 +14,11 @@ from dts_stream.model.tensors import pick
 from dts_stream.model.variograms import Variograms
 
 MOST_CHANNELS = 12  # a solve's cost is cubic in these, and a model's is linear in groups
+# An interval that reaches so many times the span's mean change a step marks a sudden event. One
+# wrong guess at its shape can outweigh all other gaps. Hedging it costs 3% on average, and with 8
+# some stretches of 1,500 rows still lose to the line by over 5%.
+_SUDDEN = 6
+_SEASONED_ROWS = 4000  # of history: the hedge fades until then
 
 
 class Group(nn.Module):
@@ -35,10 +40,14 @@ class Group(nn.Module):
         for name, array in variograms._asdict().items():
             self.register_buffer(name, torch.from_numpy(array).float())
 
-    def calibrated(self, cells: Cells, quantiles: Quantiles) -> Tensor:
+    def calibrated(self, cells: Cells, quantiles: Quantiles, volatility: Tensor) -> Tensor:
         """Value, lo and hi of each cell, as departures from the line: (3, cell)."""
         entry = cells.row % len(self.members) * GAP_CLASSES + cells.gap_class
         median = quantiles.median
-        value = median * pick(self.shrinkage, entry) * ~cells.stuck
         down, up = quantiles.reach * pick(self.conformal, entry)
+        closed, novice = cells.gap_class % 2 == 0, (1 - self.prior.rows / _SEASONED_ROWS).relu()
+        risk = (down + up) / (2 * _SUDDEN * pick(volatility, cells.row)) * closed * novice
+        sure = (median - down).relu() - (-median - up).relu()  # the interval, nearest the line
+        hedged = sure.lerp(median, (1 + risk.square()).rsqrt())
+        value = hedged * pick(self.shrinkage, entry) * ~cells.stuck
         return torch.stack([value, value.minimum(median - down), value.maximum(median + up)])

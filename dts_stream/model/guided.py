@@ -89,7 +89,8 @@ class GuidedModel(nn.Module):
             frame = Frame.of(values[:, members], start, group.prior)
             chain = Chain(self.denoiser, group, frame, wanted, capacity)
             (trend, season, _), correction, quantiles = chain.first
-            departures = chain.cells.scatter(group.calibrated(chain.cells, quantiles), frame.core)
+            calibrated = group.calibrated(chain.cells, quantiles, frame.volatility)
+            departures = chain.cells.scatter(calibrated, frame.core)
             moved = correction.abs() * (len(group.members) / channels)
             # A residual that is no number sends its window to the fallback.
             residual = mean_where(frame.seen, moved)
