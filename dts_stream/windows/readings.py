@@ -36,7 +36,9 @@ class DeviceKind(NamedTuple):
     @property
     def id(self) -> str:
         """The same in every worker and every run."""
-        return hashlib.sha256(msgspec.json.encode(self.schema)).hexdigest()[:8]
+        declared = not self.model and any(kind != ChannelConfig() for kind in self.kinds)
+        identity = (self.schema, self.kinds) if declared else self.schema
+        return hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:8]
 
 
 @dataclass(frozen=True)
