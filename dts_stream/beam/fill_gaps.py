@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from apache_beam.ml.inference.base import RunInference
 from apache_beam.transforms.window import GlobalWindows, TimestampedValue
+from msgspec.structs import replace
 
 from dts_stream.beam.elements import Output
 from dts_stream.beam.inference import Handler
@@ -75,7 +76,10 @@ class FillGaps(beam.PTransform):
     def expand(self, messages: beam.PCollection) -> Any:
         if self._config.output.live_topic and self._gives != "kafka":
             raise DtsError("output.live_topic needs FillGaps(...).for_kafka() and WriteToKafka")
-        settings, source = (self._models, self._config, self._shards), source_of(messages)
+        config = self._config
+        if self._gives != "kafka":  # dicts, which only `WriteToKafka` would encode
+            config = replace(config, output=replace(config.output, encoding="json"))
+        settings, source = (self._models, config, self._shards), source_of(messages)
         group = source.config if source and self._gives == "kafka" else None
         batches = messages
         if not source:
@@ -96,7 +100,7 @@ class FillGaps(beam.PTransform):
             work = slices | "Window" >> beam.ParDo(
                 Window(*settings, messages.is_bounded, group, source.run if source else "")
             )
-        handler = Handler(self._models, self._config, group)
+        handler = Handler(self._models, config, group)
         output = work | "Infer" >> RunInference(handler).with_output_types(Output)
         if self._gives == "kafka":
             return output

@@ -16,6 +16,7 @@ from dts_stream.beam.elements import Output, Ticket
 from dts_stream.beam.worker import now_ms, serve_metrics
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
+from dts_stream.formats.codecs import output_codec
 from dts_stream.formats.encode import as_message
 from dts_stream.monitoring import metrics
 from dts_stream.state.packing import pack, unpack
@@ -70,13 +71,15 @@ class _PublishFn(_ClientFn):
     def setup(self) -> None:
         super().setup()
         topics.prepare_output(self._config)
-        self._publisher = self._clients.enter_context(closing(Publisher(self._config.kafka)))
+        self._codec = output_codec(self._config)
+        publisher = Publisher(self._config.kafka, codec=self._codec)
+        self._publisher = self._clients.enter_context(closing(publisher))
         self._unacknowledged = 0
 
     def process(self, output: Output | dict[str, Any]) -> Iterator[tuple[int, bytes]]:
         to = self._config.output
         if not isinstance(output, Output):
-            self._publisher.send(to.topic, [as_message(output, to.key)])
+            self._publisher.send(to.topic, [as_message(output, to.key, self._codec, to.topic)])
             self._unacknowledged += 1
             if self._unacknowledged >= _PLAIN_BATCH:
                 self.finish_bundle()

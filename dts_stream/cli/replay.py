@@ -19,6 +19,12 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 @click.option("--rate", type=_POSITIVE, metavar="N", help="Send at most N messages a second.")
 @click.option("--speed", type=_POSITIVE, metavar="N", help="Send at N times the file's own pace.")
 @click.option(
+    "--live",
+    type=click.FloatRange(0.001, 86_400),
+    metavar="SECONDS",
+    help="Send a step every SECONDS, with the present as its time, after 256 steps of history.",
+)
+@click.option(
     "--gaps",
     type=click.FloatRange(0, 0.9),
     default=0.0,
@@ -41,6 +47,7 @@ def command(
     input_topic: str | None,
     rate: float | None,
     speed: float | None,
+    live: float | None,
     gaps: float,
     copies: int,
     seed: int,
@@ -56,10 +63,13 @@ def command(
     )
     if not config.kafka.bootstrap_servers:
         raise click.UsageError("Missing option '--bootstrap-servers'.")
+    if live and speed:
+        raise click.UsageError("Give --live or --speed, not both.")
 
     from dts_stream.stream.replay import Plan, replay
 
-    data, plan = read(file, reading), Plan(gaps, copies, rate or math.inf, speed or math.inf, seed)
+    data, live_step_ms = read(file, reading), round((live or 0) * 1000)
+    plan = Plan(gaps, copies, rate or math.inf, speed or math.inf, seed, live_step_ms)
     with progress("sending") as report:
         sent = replay(data, plan, config, report)
     click.echo(f"sent {sent:,} messages to {config.input.topic}", err=True)

@@ -11,8 +11,10 @@ from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.filling import fill_spans, forecast_spans
 from dts_stream.fleet.catalogue import LONGEST_STEP_MS, Catalogue
+from dts_stream.formats.codecs import output_codec
+from dts_stream.formats.columns import ROW_FIELDS
 from dts_stream.formats.decode import Decoder, Record
-from dts_stream.formats.encode import ROW_FIELDS, Encoder, Message, dead_letter
+from dts_stream.formats.encode import Encoder, Message, dead_letter
 from dts_stream.monitoring import metrics
 from dts_stream.stream.slices import Batch, Slice
 from dts_stream.windows.readings import DeviceKind, Heading, Readings, Ready
@@ -56,6 +58,7 @@ def check(config: Config, catalogue: Catalogue) -> None:
         check_named(config, named := list(dict.fromkeys(named)))
         config.windows.check_channels(named)
     new_decoder(config, catalogue)
+    output_codec(config)
     to = config.output
     topics = [*filter(None, (config.input.topic, to.topic, to.dead_letter_topic, to.live_topic))]
     if len(set(topics)) < len(topics):

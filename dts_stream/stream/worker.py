@@ -15,6 +15,8 @@ from kafka.errors import KafkaError
 from dts_stream.config import Config
 from dts_stream.errors import DtsError
 from dts_stream.fleet.catalogue import Catalogue
+from dts_stream.formats.codecs import output_codec
+from dts_stream.formats.registry import waiting_until
 from dts_stream.monitoring import export
 from dts_stream.stream import clients, steps, topics
 from dts_stream.stream.group import Group
@@ -48,7 +50,7 @@ def run_worker(
         # Only now, so that a wrong setting is reported without waiting for torch.
         from dts_stream.fleet.models import Models
 
-        with closing(Models(config, models, group=config)) as serving:
+        with closing(Models(config, models, group=config)) as serving, waiting_until(stop):
             # A full collection would otherwise walk all of torch's objects in mid-stream.
             gc.freeze()
             _Worker(serving, catalogue, config, stop).run(until_end)
@@ -92,7 +94,8 @@ class _Worker(ConsumerRebalanceListener):
     def _join(self, until_end: bool) -> None:
         kafka, topic = self._config.kafka, self._config.input.topic
         with ExitStack() as stack:
-            publisher = stack.enter_context(closing(Publisher(kafka, self._overdue)))
+            codec = output_codec(self._config)
+            publisher = stack.enter_context(closing(Publisher(kafka, self._overdue, codec)))
             self._group = stack.enter_context(closing(Group(self._config, publisher)))
             self._mail_from, self._assigned = self._group.store.end(), False
             self._consumer = clients.consumer(kafka, group_id=kafka.group, **READER)
