@@ -61,14 +61,14 @@ class Pipeline:
     def report_now(self):
         """A further series, whose reading for the present step comes after its estimate."""
         rows, now = plant.simulate(40), int(time.time() * 1000 // plant.STEP_MS) - plant.FIRST_STEP
-        for step in (*range(-37, 0), 1):
-            self.send(SERIES, now + step, rows[step - 2])
+        for step in (*range(-37, 0), 1, 2):
+            self.send(SERIES, now + step, rows[step - 3])
 
         def has_gone_out():
             assert self.total('dts_live_wait_seconds_count{step="missed"}')
 
         eventually(has_gone_out)
-        self.send(SERIES, now, rows[-2])
+        self.send(SERIES, now, rows[-3])
 
     def settled(self):
         assert self.total("dts_messages_total") == self.messages
