@@ -16,6 +16,7 @@ from dts_stream.monitoring import metrics
 from dts_stream.state import journal
 from dts_stream.state.memory import MemoryStore
 from dts_stream.stream import steps
+from dts_stream.stream.live import Nowcaster
 from dts_stream.windows.windower import Windower
 from tests.stream.checks import FIRST_MS, as_table, highest
 
@@ -159,3 +160,45 @@ def test_a_counters_rise_is_spread_over_its_gap_once_the_end_is_known(model):
     stream.send(frame)
     rises = np.diff(check_equals_fill(stream, model, frame, ["energy"])["energy"][499:546])
     assert 0 < rises.min() <= rises.max() < 2 * rises.mean()
+
+
+def live_rows(model, frame, history, **windows):
+    """After the history, each step's reading comes on time. Gives the rows by step."""
+    stream, rows = Stream(model, windows=windows, output={"live_topic": "live"}), []
+    nowcaster, roster = Nowcaster(stream.model, stream.config), stream.windower.roster
+    for step in range(history, len(frame)):
+        for late_ms in (0, 0.6 * plant.STEP_MS):
+            roster.clock.now_ms = roster.clock.level_ms = FIRST_MS + step * plant.STEP_MS + late_ms
+            roster.clock.silence_ms = roster.clock.now_ms
+            if not late_ms:
+                stream.add(frame[step * (step > history) : step + 1].dropna(how="all"))
+            rows += [m for part in nowcaster.process(stream.windower.live.due()) for m in part[0]]
+        stream.take()
+        roster.tidy()
+    rows = pd.DataFrame([json.loads(message.value) for message in rows])
+    return rows.set_index(TIMES.get_indexer(pd.to_datetime(rows["time"])))
+
+
+def test_live_rows_hold_a_value_never_lower_a_counter_and_ignore_a_wild_reading(model):
+    truth = table()[:640].assign(valve=[40.0, *[np.nan] * 639])
+    frame = truth.copy()
+    frame.iloc[600:612] = np.nan
+    frame.loc[TIMES[620], ["temperature", "flow"]] = 1e6, np.nan
+    rows = live_rows(model, frame, 590).loc[590:]
+    assert list(rows.index) == list(range(590, 640)) and set(rows["valve"]) == {40}
+    assert rows["energy"].loc[599:611].is_monotonic_increasing
+    assert rows["temperature"][620] == 1e6 and rows["temperature__suspect"][620]
+    assert abs(rows["flow"][620] - truth["flow"].iloc[620]) < truth["flow"].std()
+    ahead = [row["channels"]["temperature"]["values"] for row in rows["forecast"]]
+    assert np.max(ahead) < 2 * truth["temperature"].max()
+
+
+def test_live_rows_go_on_through_a_gap_as_long_as_a_raised_max_gap(model):
+    truth = table()[:1000].assign(valve=40.0)
+    frame = truth.copy()
+    frame.loc[TIMES[600] :, "flow"] = np.nan
+    rows = live_rows(model, frame, 595, max_gap={"flow": 390}).loc[600:]
+    assert list(rows["flow__flag"]) == ["imputed"] * 390 + ["missing"] * 10
+    flow, gap = truth["flow"].to_numpy()[600:990], rows[:390]
+    assert np.mean((gap["flow__lo"] <= flow) & (flow <= gap["flow__hi"])) > 0.7
+    assert np.abs(gap["flow"] - flow).mean() < np.abs(truth["flow"].iloc[599] - flow).mean()
