@@ -29,9 +29,10 @@ from benchmarks.traffic import FIRST_MS, Rig, rig
 from dts_stream.backtest.patterns import mixed
 from dts_stream.config import Config
 from dts_stream.formats.encode import Message
+from dts_stream.jvm.java import free_port
 from dts_stream.stream.publisher import Publisher
 from dts_stream.stream.source import read_topic
-from tests.stream.checks import as_table, cli, eventually
+from tests.stream.checks import as_table, cli, eventually, scrape
 
 DEVICES, STEPS, HIDDEN, JITTER = 3, 1500, 0.15, 0.03
 
@@ -75,10 +76,10 @@ class Device(NamedTuple):
         }
 
 
-def _command(config: Config, *options: str) -> list[str]:
+def _command(config: Config, *options: str, port: int = 0) -> list[str]:
     topics = "--input-topic", config.input.topic, "--output-topic", config.output.topic
     kafka = "--bootstrap-servers", config.kafka.bootstrap_servers, "--group", config.kafka.group
-    return cli("run", *kafka, *topics, "--metrics-port=0", *options)
+    return cli("run", *kafka, *topics, f"--metrics-port={port}", *options)
 
 
 def _send(config: Config, messages: list[Message]) -> None:
@@ -100,8 +101,8 @@ def _filled(windows: list[dict[str, Any]], series: str) -> pd.DataFrame:
 
 
 @contextmanager
-def _running(config: Config) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(_command(config)) as worker:
+def _running(config: Config, port: int = 0) -> Iterator[subprocess.Popen[bytes]]:
+    with subprocess.Popen(_command(config, port=port)) as worker:
         try:
             yield worker
         finally:
@@ -134,8 +135,8 @@ def accuracy(bench: Rig, files: list[Path], runner: str, kills: int, seed: int) 
     }
 
 
-def learning(bench: Rig, file: Path, seed: int, pause_s: float = 1.0) -> dict[str, Any]:
-    """One device, 250 steps a second. Halfway, its channels trade places and signs.
+def learning(bench: Rig, file: Path, seed: int, pace: float) -> dict[str, Any]:
+    """One device, at `pace` steps a second. Halfway, its channels trade places and signs.
 
     Each stretch's error is set beside that of `train` at its defaults, on all the rows before the
     stretch that are of the same behaviour, and beside the pretrained model's.
@@ -146,11 +147,12 @@ def learning(bench: Rig, file: Path, seed: int, pause_s: float = 1.0) -> dict[st
     scaled = np.roll(scaled, 1, axis=1) * np.where(np.arange(frame.shape[1]) % 2, -1, 1)
     frame.iloc[drift:] = scaled * frame.std().to_numpy() + frame.mean().to_numpy()
     device = Device.of(file.stem, frame, rng)
-    with _running(config):
+    with _running(config, port := free_port()):
         for first in range(0, len(frame), 250):
             _send(config, device.messages(rng, slice(first, first + 250)))
             eventually(lambda first=first: first or _windows(config))
-            time.sleep(pause_s)
+            time.sleep(250 / pace)
+        contests = scrape(port)["dts_refits_total"]
     subprocess.run(_command(config, "--until-end"), check=True)
     windows = _windows(config)
     ours, pretrained = _filled(windows, device.name), dts_stream.load().fill(device.gappy)
@@ -160,7 +162,8 @@ def learning(bench: Rig, file: Path, seed: int, pause_s: float = 1.0) -> dict[st
         "just_after": (slice(0, 0), slice(drift, drift + 500)),
         "last": (slice(drift, -2000), slice(-2000, None)),
     }
-    figures: dict[str, Any] = {"models_served": len({window["model"] for window in windows})}
+    swaps = len({window["model"] for window in windows}) - 1
+    figures: dict[str, Any] = {"contests": contests, "won": swaps}
     for name, (history, rows) in stretches.items():
         fills = {"stream": ours, "pretrained": pretrained}
         if len(device.gappy[history]):
@@ -207,13 +210,14 @@ def main() -> None:
     parser.add_argument("--runner", default="embedded")
     parser.add_argument("--kills", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pace", type=float, default=60, help="steps a second, for learning")
     parser.add_argument("--bootstrap-servers", help="by default a broker is started")
     options = parser.parse_args()
     with rig(address=options.bootstrap_servers, budget_s=0) as bench:
         if options.part == "accuracy":
             figures = accuracy(bench, options.files, options.runner, options.kills, options.seed)
         elif options.part == "learning":
-            figures = learning(bench, options.files[0], options.seed)
+            figures = learning(bench, options.files[0], options.seed, options.pace)
         else:
             figures = kinds(bench)
     print(json.dumps(json.loads(json.dumps(figures), parse_float=lambda x: round(float(x), 3))))

@@ -1,64 +1,110 @@
-"""Fit a candidate to a kind's recent readings, and set it against the serving model.
+"""Fit candidates to a kind's recent readings, and set them against the serving model.
 
-The newest part of each stretch is kept from the fit. Values are hidden in it, and both fill them.
+The newest windows are kept from the fit. Values are hidden in them, and every model fills those.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dts_stream.config.channels import ChannelConfig
+from dts_stream.fleet.recent import Window, stretches
 from dts_stream.formats.files.grid import Grid
 from dts_stream.formats.files.kinds import infer_kinds
+from dts_stream.model.guided import GuidedModel
+from dts_stream.model.imputer import Imputer
 from dts_stream.model.span import LEAD, MARGIN, PAST, WINDOW
+from dts_stream.model.training import train
 from dts_stream.monitoring.audit import score
 from dts_stream.windows.batch import Layout, Series, Spans, cut
 from dts_stream.windows.gaps import LONG
 from dts_stream.windows.readings import DeviceKind
 
-if TYPE_CHECKING:
-    from dts_stream.model.imputer import Imputer
-
-HELD_OUT, MOST_HELD_OUT = 0.2, 1024  # a share of the rows, and rows: they must be recent
+HELD_OUT, MOST_HELD_OUT = 0.2, 512  # a share of the rows, and rows: no model may have seen them
 TRIALS = 256  # windows with a gap each; two models' errors on them differ by about 1% by chance
-# Each candidate's share of the rows, newest first, and how far it must beat the best before it.
-# The later ones are for a drift. As their win discards the older rows, it must be clear.
-CANDIDATES = (1, 0.99), (0.3, 0.97), (0.1, 0.97)
-LEAST_ROWS = 400
+LEAST_GAIN = 0.005  # of the error: less is not worth a new version
+AFTER_DRIFT = 2048, 512  # the newest rows, for further candidates
+# A candidate that knows under half the rows that its rival does must win by so many standard
+# errors more, over enough blocks of time to tell. A spell that suits it would otherwise undo weeks.
+_STANDARD_ERRORS, _FEWEST_BLOCKS = 2.5, 8
 _LAYOUT = Layout(PAST + LEAD, WINDOW, MARGIN)
 
 
 class Verdict(NamedTuple):
-    winner: "Imputer | None"  # None where the serving model stays
+    winner: Imputer | None  # None where the serving model stays
     error: float  # the best model's, as a share of a straight line's
-    share: float = 1  # of the readings, that the winner was fitted to
+    outdated: int = 0  # the oldest windows, without which the winner did better
 
 
-def hold_contest(kind: DeviceKind, stretches: list[Series], serving: "Imputer") -> Verdict:
-    rows = sum(len(each.values) for each in stretches)
-    held_out = min(HELD_OUT, MOST_HELD_OUT / rows)
-    ends = [len(each.values) - int(held_out * len(each.values)) for each in stretches]
-    if not len(trials := _trials(stretches, ends)):
-        return Verdict(None, np.nan)
-    best = Verdict(None, _error(serving, trials))
-    for share, margin in CANDIDATES:
-        if share < 1 and share * sum(ends) < LEAST_ROWS:
-            break
-        firsts = (int((1 - share) * end) for end in ends)
-        history = [
-            Series(each.key, each.start + first, each.values[first:end])
-            for each, first, end in zip(stretches, firsts, ends, strict=True)
-        ]
-        candidate = fit(kind, history)
-        if (error := _error(candidate, trials)) < margin * best.error:
-            best = Verdict(candidate, error, share)
-    return best
+class Entry(NamedTuple):
+    """By what it saves of the line's error, so that a value which it fails on gains it nothing."""
+
+    model: Imputer
+    saved: np.ndarray  # (block,)
+    linear: float
+
+    @property
+    def error(self) -> float:
+        return float(1 - self.saved.sum() / self.linear) if self.linear else np.nan
+
+    def beats(self, rival: "Entry") -> bool:
+        gains, needed = self.saved - rival.saved, LEAST_GAIN * (rival.linear - rival.saved.sum())
+        if 2 * _rows_known(self.model) < _rows_known(rival.model):
+            if len(gains) < _FEWEST_BLOCKS:
+                return False
+            needed += _STANDARD_ERRORS * gains.std(ddof=1) * len(gains) ** 0.5
+        return bool(self.linear and gains.sum() > needed)
 
 
-def fit(kind: DeviceKind, history: list[Series]) -> "Imputer":
+class Trials:
+    """Spans whose own rows lie in the windows `held_out`, which are among `windows`."""
+
+    def __init__(self, windows: list[Window], held_out: list[Window]) -> None:
+        whole, places = stretches(windows), list[tuple[int, int]]()
+        for part in stretches(held_out):
+            index = max(
+                n
+                for n, each in enumerate(whole)
+                if each.key == part.key and each.start <= part.start
+            )
+            last = max(len(part.values) - WINDOW, 0)
+            places += [(index, part.start + row) for row in range(0, last + 1, 2)]
+        chosen = np.random.default_rng(len(windows)).choice(places, TRIALS)
+        values = []
+        for index, step in chosen.tolist():
+            first = step - whole[index].start - _LAYOUT.context
+            values.append(cut(whole[index].values[None], first, first + _LAYOUT.span)[0])
+        self._spans = Spans(_LAYOUT, chosen[:, 1], np.array(values))
+        self._block = np.unique(chosen // (1, WINDOW), axis=0, return_inverse=True)[1].ravel()
+
+    def enter(self, model: Imputer) -> Entry:
+        scores = score(model, self._spans, range(TRIALS), LONG)
+        saved = np.bincount(self._block, (scores.linear - scores.error).sum(axis=1))
+        return Entry(model, saved, float(scores.linear.sum()))
+
+
+@np.errstate(all="ignore")
+def hold_contest(kind: DeviceKind, windows: list[Window], serving: Imputer) -> Verdict:
+    """`windows` are oldest first."""
+    size = len(windows[0].values)
+    end = len(windows) - max(min(int(HELD_OUT * len(windows)), MOST_HELD_OUT // size), 1)
+    trials, outdated = Trials(windows, windows[end:]), 0
+    best = holder = trials.enter(serving)
+    counts = (-(-rows // size) for rows in AFTER_DRIFT)
+    for first in 0, *(end - count for count in counts if 2 * count < end):
+        entry = trials.enter(fit(kind, stretches(windows[first:end])))
+        if entry.beats(holder) and entry.beats(best):
+            best, outdated = entry, first
+    if best is holder:
+        return Verdict(None, holder.error)
+    # The newest rows say most about those to come, so the winner is fitted to them too.
+    final = trials.enter(fit(kind, stretches(windows[outdated:])))
+    winner = final if final.error < best.error else best
+    return Verdict(winner.model, best.error, outdated)
+
+
+def fit(kind: DeviceKind, history: list[Series]) -> Imputer:
     """In closed form, on the CPU, which leaves a GPU to the stream."""
-    from dts_stream.model.training import train
-
     (step_ms, channels), lengths = kind.schema, [len(each.values) for each in history]
     steps = np.concatenate([each.start + np.arange(len(each.values)) for each in history])
     values, owner = (
@@ -73,21 +119,6 @@ def fit(kind: DeviceKind, history: list[Series]) -> "Imputer":
     return train(history, channels, step_ms, budget_s=0, kinds=kinds, device="cpu")
 
 
-def _trials(stretches: list[Series], ends: list[int]) -> Spans:
-    places = [
-        (each, at)
-        for each, end in zip(stretches, ends, strict=True)
-        for at in range(end, len(each.values) - WINDOW + 1, 2)
-    ]
-    rng = np.random.default_rng(len(places))
-    chosen = [places[index] for index in rng.integers(len(places), size=TRIALS)] if places else []
-    values = [
-        cut(each.values[None], at - _LAYOUT.context, at - _LAYOUT.context + _LAYOUT.span)[0]
-        for each, at in chosen
-    ]
-    return Spans(_LAYOUT, np.array([each.start + at for each, at in chosen]), np.array(values))
-
-
-def _error(model: "Imputer", trials: Spans) -> float:
-    scores = score(model, trials, range(len(trials)), LONG)
-    return float(scores.error.sum() / max(scores.linear.sum(), 1e-12))
+def _rows_known(model: Imputer) -> float:
+    groups = model.model.each_group() if isinstance(model.model, GuidedModel) else []
+    return max((float(group.prior.rows) for group in groups), default=0)

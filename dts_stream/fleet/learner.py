@@ -6,16 +6,14 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from dts_stream.errors import DtsError, reason_for
+from dts_stream.errors import reason_for
+from dts_stream.fleet.contest import hold_contest
 from dts_stream.fleet.recent import Recent
 from dts_stream.fleet.registry import Files
+from dts_stream.model.imputer import Imputer
 from dts_stream.monitoring import metrics
 from dts_stream.windows.readings import DeviceKind, Ready
-
-if TYPE_CHECKING:
-    from dts_stream.model.imputer import Imputer
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +22,7 @@ GROWTH, MOST_NEW_ROWS = 0.4, 1024  # new rows that make another fit due: a share
 DRIFT = 1.15  # times the error at the last fit: when the audit finds more, one is due at once
 DUTY = 0.2  # of one core's time
 MOST_KINDS = 256  # that are learned at once, each from up to 1 MB of readings
+GONE_STEPS = 256  # of silence, after which a kind may give its place to another
 
 
 @dataclass
@@ -32,12 +31,17 @@ class _Pupil:
     recent: Recent
     error: float = math.nan  # by the last contest
     drifting: bool = False
-    at: float = 0.0
+    at: float = 0.0  # of the last contest
+    heard_at: float = 0.0
 
     @property
     def due(self) -> bool:
         usual = min(GROWTH * self.recent.rows, MOST_NEW_ROWS)
         return self.recent.fresh >= max(FIRST_ROWS, 0 if self.drifting else usual)
+
+    @property
+    def present(self) -> bool:
+        return time.monotonic() - self.heard_at < GONE_STEPS * self.kind.schema.step_ms / 1000
 
 
 class Learner:
@@ -50,38 +54,39 @@ class Learner:
         with self._lock:
             if not (pupil := self._pupils.get(kind_id)):
                 if len(self._pupils) >= MOST_KINDS:
+                    self._pupils = {key: each for key, each in self._pupils.items() if each.present}
+                if len(self._pupils) >= MOST_KINDS:
                     return
                 recent = Recent(ready.spans.layout.window, len(ready.kind.schema.channels))
                 pupil = self._pupils[kind_id] = _Pupil(ready.kind, recent)
             pupil.recent.add(ready)
+            pupil.heard_at = time.monotonic()
             pupil.drifting |= audited > DRIFT * pupil.error
 
-    def learn(self, serving: Callable[[DeviceKind], "Imputer"]) -> dict[str, Files]:
+    def learn(self, serving: Callable[[DeviceKind], Imputer]) -> dict[str, Files]:
         """Hold the contest that has waited longest, if one is due. Returns its winner, if any."""
         with self._lock:
             due = [pupil for pupil in self._pupils.values() if pupil.due]
             if not due or time.monotonic() < self._rest_until:
                 return {}
             pupil = min(due, key=lambda each: each.at)
-            stretches, pupil.drifting = pupil.recent.take(), False
-        from dts_stream.fleet.contest import hold_contest
-
+            windows, pupil.drifting = pupil.recent.take(), False
         began, kind = time.thread_time(), pupil.kind
         try:
-            verdict = hold_contest(kind, stretches, serving(kind))
-        except (DtsError, ArithmeticError, RuntimeError, ValueError) as error:
+            verdict = hold_contest(kind, windows, serving(kind))
+        except Exception as error:
             log.info("the kind %s was not fitted: %s", kind.id, reason_for(error))
             metrics.refit("failed")
             return {}
         finally:
             pupil.at = time.monotonic()
             self._rest_until = pupil.at + (time.thread_time() - began) * (1 / DUTY - 1)
-        pupil.error = verdict.error
+        pupil.drifting, pupil.error = verdict.error > DRIFT * pupil.error, verdict.error
         metrics.refit("won" if verdict.winner else "lost")
         if not verdict.winner:
             return {}
         with self._lock:
-            pupil.recent.forget_older(1 - verdict.share)
+            pupil.recent.forget(windows[: verdict.outdated])
         log.info(
             "the kind %s has a new model, at %.2f of a straight line's error",
             kind.id,

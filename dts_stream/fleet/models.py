@@ -1,13 +1,14 @@
 """The model that serves each kind of device, and how a new version takes over.
 
-A thread of its own looks for new versions and learns. It only leaves their files: the stream's
+One thread looks at the given folders, and another learns. They only leave files: the stream's
 threads load them, between two batches, so nothing but those touches the device.
 """
 
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -44,7 +45,10 @@ class _Slot:
 
 
 class Models:
-    """`group` has the Kafka settings by which workers share what they learn."""
+    """`group` has the Kafka settings by which workers share what they learn.
+
+    Without `learns`, what the group has learned is served and never replaced.
+    """
 
     def __init__(
         self,
@@ -52,21 +56,26 @@ class Models:
         given: Sequence[str],
         read: folder.Reader | None = None,
         group: Config | None = None,
+        learns: bool = True,
     ) -> None:
         self._config, self._read, self._device = config, read, config.model.device
         self._offered = {path: Files.read(path, read) for path in model_paths(given, config)}
         self._given = {p: _Slot(f.load(p, self._device), f) for p, f in self._offered.items()}
-        self._seen: dict[str, Files] = {}
         self._found: dict[DeviceKind, _Slot] = {}
         for path, slot in self._given.items():
             _announce(kind_of(path, slot.model.info), slot.model)
         finds = discovers(config, bool(given))
         self._base = Imputer.load(device=self._device) if finds else None
-        self._learner = Learner() if finds and config.fleet.learn else None
+        self._learner = Learner() if finds and config.fleet.learn and learns else None
         self._registry, self._auditor = _connect(group), Auditor(config.metrics.audit_share)
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._tend, name=_THREAD, daemon=True)
-        self._thread.start()
+        # Apart, so that neither a long fit nor an absent broker holds up a new version.
+        self._threads = [
+            threading.Thread(target=self._watch, name="dts-watcher", daemon=True),
+            threading.Thread(target=self._tend, name=_THREAD, daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def serving(self, kind: DeviceKind) -> Imputer:
         files: Files | None
@@ -76,7 +85,7 @@ class Models:
             else:
                 slot = self._found.pop(kind) if kind in self._found else self._on_base(kind)
                 self._found[kind] = slot  # last, as the newest used
-                files = self._registry.models.get(kind.id) if self._learner else None
+                files = self._registry.models.get(kind.id) if self._config.fleet.learn else None
             if files is not slot.files and files:
                 self._swap(kind, slot, files)
             return slot.model
@@ -86,12 +95,13 @@ class Models:
         kind_id = ready.kind.id
         self._auditor.audit(kind_id, model, ready.spans, max_gaps)
         if self._learner and not ready.kind.model:
-            self._learner.note(ready, kind_id, self._auditor.recent_error(kind_id))
+            self._learner.note(ready, kind_id, self._auditor.recent_error(kind_id, model))
 
     def close(self) -> None:
         self._closed.set()
-        if threading.current_thread() is not self._thread:  # which the collector may run on
-            self._thread.join()
+        if threading.current_thread() not in self._threads:  # which the collector may run on
+            for thread in self._threads:
+                thread.join()
 
     def _on_base(self, kind: DeviceKind) -> _Slot:
         if len(self._found) >= MOST_RESIDENT:
@@ -113,49 +123,71 @@ class Models:
                 "the new model of %s is refused, and %s goes on: %s",
                 name,
                 slot.model.info.id,
-                reason_for(error),
+                _why(error),
             )
             return
         if new.id != old.id:
             log.info("%s is served by the model %s", name, new.id)
+            self._auditor.retire(kind.id, slot.model)
             slot.model = model
             metrics.swap("served")
             _announce(kind, model)
 
     def _on_cpu(self, kind: DeviceKind) -> Imputer:
-        files = self._registry.models.get(kind.id)
-        return files.load(kind.id, "cpu") if files else _bound(Imputer.load(device="cpu"), kind)
+        """Where the stored model is damaged, the first winner replaces it."""
+        if files := self._registry.models.get(kind.id):
+            with suppress(DtsError):
+                return files.load(kind.id, "cpu")
+        return _bound(Imputer.load(device="cpu"), kind)
 
     def _tend(self) -> None:
         torch.set_num_threads(1)
-        look_at, report_at = time.monotonic() + LOOK_S, time.monotonic() + LOOK_S
-        closed = False
-        while not closed:
-            closed = self._closed.wait(TURN_S)
-            try:
-                if closed or time.monotonic() >= report_at:
-                    report_at = time.monotonic() + REPORT_S
-                    self._registry.publish({}, self._auditor.news())
-                if time.monotonic() >= look_at and not closed:
-                    look_at = time.monotonic() + LOOK_S
-                    self._look()
-                if self._learner and not closed:
-                    self._registry.publish(self._learner.learn(self._on_cpu), {})
-            except (DtsError, KafkaError) as error:
-                log.warning("models are not shared for now: %s", reason_for(error))
-        self._registry.close()
+        look_at = report_at = time.monotonic() + LOOK_S
+        while not self._closed.wait(TURN_S):
+            if time.monotonic() >= report_at:
+                report_at = time.monotonic() + REPORT_S
+                _attempt(self._report)
+            if time.monotonic() >= look_at:
+                look_at = time.monotonic() + LOOK_S
+                _attempt(self._registry.refresh)
+            _attempt(self._learn)
+        _attempt(self._report)
+        _attempt(self._registry.close)
 
-    def _look(self) -> None:
-        for path, offered in self._offered.items():
-            try:
-                files = Files.read(path, self._read)
-            except DtsError as error:
-                files = Files(str(error).encode(), b"")  # which is refused, once
-            # Seen twice, so that a folder is not judged while it is being copied.
-            if files != offered and files == self._seen.get(path):
-                self._offered[path] = files
-            self._seen[path] = files
-        self._registry.refresh()
+    def _report(self) -> None:
+        self._registry.publish({}, self._auditor.news())
+
+    def _learn(self) -> None:
+        if self._learner:
+            self._registry.publish(self._learner.learn(self._on_cpu), {})
+
+    def _watch(self) -> None:
+        seen: dict[str, Files] = {}
+        while self._offered and not self._closed.wait(LOOK_S):
+            for path, offered in self._offered.items():
+                try:
+                    files = Files.read(path, self._read)
+                except Exception as error:
+                    # Refused once, unless it is readable again by the next look.
+                    files = Files(b"", b"", _why(error))
+                # Seen twice, so that a folder is not judged while it is being copied.
+                if files != offered and files == seen.get(path):
+                    self._offered[path] = files
+                seen[path] = files
+
+
+def _attempt(chore: Callable[[], None]) -> None:
+    """Whatever goes wrong, the thread goes on."""
+    try:
+        chore()
+    except (DtsError, KafkaError) as error:
+        log.warning("models are not shared for now: %s", _why(error))
+    except Exception:
+        log.exception("learning has failed, and will be tried again")
+
+
+def _why(error: Exception) -> str:
+    return str(error) if isinstance(error, DtsError) else reason_for(error)
 
 
 def _connect(group: Config | None) -> Registry:
@@ -178,4 +210,5 @@ def _announce(kind: DeviceKind, model: Imputer) -> None:
 
 
 # A candidate that is weak loses its contest, which is all that need be said of it.
-logging.getLogger("dts_stream.model.training.train").addFilter(lambda r: r.threadName != _THREAD)
+for _name in "dts_stream.model.training.train", "dts_stream.filling":
+    logging.getLogger(_name).addFilter(lambda record: record.threadName != _THREAD)

@@ -25,15 +25,17 @@ if TYPE_CHECKING:
 MOST_BYTES = 32 << 20  # a model of 2,000 channels
 
 
-class Files(msgspec.Struct, frozen=True):
+class Files(msgspec.Struct, frozen=True, omit_defaults=True):
     """A model folder's contents."""
 
     info: bytes
     weights: bytes
+    fault: str = ""  # why they could not be read
 
     @classmethod
     def read(cls, path: str, read: folder.Reader | None = None) -> "Files":
-        return cls(*(folder.read_file(path, name, read) for name in (folder.INFO, folder.WEIGHTS)))
+        info, weights = (folder.read_file(path, n, read) for n in (folder.INFO, folder.WEIGHTS))
+        return cls(info, weights)
 
     def reader(self, path: str) -> bytes:
         return self.info if path.endswith(folder.INFO) else self.weights
@@ -41,6 +43,8 @@ class Files(msgspec.Struct, frozen=True):
     def load(self, name: str, device: str) -> "Imputer":
         from dts_stream.model.imputer import Imputer
 
+        if self.fault:
+            raise DtsError(self.fault)
         # The process may have a sound copy under this id, which says nothing of these files.
         if (info := folder.read_info(name, self.reader)).signed(self.weights).id != info.id:
             raise DtsError(f"the model in {name} is damaged or edited; restore or retrain")
@@ -82,7 +86,7 @@ class Registry:
         ):
             for record in self._consumer.poll(100).get(self._partition, ()):
                 key = (record.key or b"").decode(errors="replace")
-                with suppress(msgspec.DecodeError):
+                with suppress(msgspec.DecodeError, DtsError):
                     if record.value and key.startswith(self._prefix):
                         self._note(key.removeprefix(self._prefix), record.value)
 
@@ -93,10 +97,9 @@ class Registry:
             for key, value in records.items():
                 self._note(key, value)
         elif records:
-            with closing(
-                Publisher(self._config.kafka, lambda: time.monotonic() > until)
-            ) as publisher:
-                until = time.monotonic() + 10
+            until = time.monotonic() + 10
+            publisher = Publisher(self._config.kafka, lambda: time.monotonic() > until)
+            with closing(publisher):
                 messages = (
                     Message((self._prefix + key).encode(), value) for key, value in records.items()
                 )

@@ -4,7 +4,6 @@ import math
 import threading
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,12 +23,13 @@ if TYPE_CHECKING:
 GAP_STEPS = (1, 2, 4, 8, 16)
 BATCH_WINDOWS = 32
 BATCH_WAIT_S = 10.0
-_KEPT = 0.75  # of the recent error's sums, at each batch: it rests on about 128 windows
-_SETTLED = 3  # batches, before which the recent error is mostly chance
+_KEPT = 1 - 1 / 128  # of the recent error's sums, at each window
+_TELLING, _SETTLED = 8, 96  # windows before the recent error is reported, and can show a drift
+_MOST_ACCOUNTS = 1024
 
 
 class Scores(NamedTuple):
-    """Each is (channel,). Errors are sums, in units of each span's spread."""
+    """Each is (span, channel). Errors are sums, in units of each span's spread."""
 
     hidden: np.ndarray
     covered: np.ndarray
@@ -41,21 +41,20 @@ class Scores(NamedTuple):
 class _Account:
     """A model call costs about as much for one window as for many, so the chosen ones gather."""
 
-    model: str = ""
     windows: list[tuple[int, np.ndarray, int]] = field(default_factory=list)
     deadline: float = -math.inf
-    batches: int = 0
+    scored: int = 0  # windows
     error: float = 0.0
     linear: float = 0.0
     news: bool = False
 
 
 class Auditor:
-    """Keeps an account for each kind of device."""
+    """Keeps an account for each kind of device and model of it."""
 
     def __init__(self, share: float) -> None:
         self._share, self._lock = share, threading.Lock()
-        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
+        self._accounts: dict[tuple[str, str], _Account] = {}  # the newest used last
 
     def audit(self, kind: str, model: "Imputer", spans: Spans, max_gap: MaxGap) -> None:
         """Score a share of the windows, on copies. A window's own content decides if it is one.
@@ -69,8 +68,10 @@ class Auditor:
         digests = [zlib.crc32(own[row].tobytes(), at % 2**32) for row, at in enumerate(starts)]
         count = sum(digest < self._share * 2**32 for digest in digests)
         with self._lock:
-            if (account := self._accounts[kind]).model != model.info.id:
-                account = self._accounts[kind] = _Account(model.info.id)
+            key = kind, model.info.id
+            account = self._accounts[key] = self._accounts.pop(key, _Account())
+            if len(self._accounts) > _MOST_ACCOUNTS:
+                del self._accounts[next(iter(self._accounts))]
             if overdue := now >= account.deadline:
                 count = max(count, BATCH_WINDOWS - len(account.windows))
             for row in np.argsort(digests)[:count]:
@@ -83,25 +84,31 @@ class Auditor:
             scores = score(
                 model, Spans(spans.layout, np.array(firsts), np.stack(copies)), seeds, max_gap
             )
-        for channel, *sums in zip(model.info.channels, *(s.tolist() for s in scores), strict=True):
+        totals = (each.sum(axis=0).tolist() for each in scores)
+        for channel, *sums in zip(model.info.channels, *totals, strict=True):
             metrics.audited(kind, channel, *sums)
-        account.error = _KEPT * account.error + scores.error.sum()
-        account.linear = _KEPT * account.linear + scores.linear.sum()
-        account.batches, account.news = account.batches + 1, True
+        kept = _KEPT ** len(copies)
+        account.error = kept * account.error + scores.error.sum()
+        account.linear = kept * account.linear + scores.linear.sum()
+        account.scored += len(copies)
+        account.news = account.scored >= _TELLING
 
-    def recent_error(self, kind: str) -> float:
-        """The serving model's, as a share of a straight line's. NaN until there is enough of it."""
-        account = self._accounts.get(kind)
-        sure = account and account.batches >= _SETTLED and account.linear
+    def retire(self, kind: str, model: "Imputer") -> None:
+        with self._lock:
+            self._accounts.pop((kind, model.info.id), None)
+
+    def recent_error(self, kind: str, model: "Imputer") -> float:
+        """As a share of a straight line's. NaN until there is enough of it."""
+        account = self._accounts.get((kind, model.info.id))
+        sure = account and account.scored >= _SETTLED and account.linear
         return account.error / account.linear if account and sure else math.nan
 
     def news(self) -> dict[str, float]:
         """The recent errors that have changed since the last call."""
         with self._lock:
-            changed = {
-                kind: each for kind, each in self._accounts.items() if each.news and each.linear
-            }
-            for account in changed.values():
+            accounts = self._accounts.items()
+            changed = {kind: each for (kind, _), each in accounts if each.news and each.linear}
+            for _, account in accounts:
                 account.news = False
         return {kind: float(each.error / each.linear) for kind, each in changed.items()}
 
@@ -128,7 +135,7 @@ def score(model: "Imputer", spans: Spans, seeds: Iterable[int], max_gap: MaxGap)
         ours, line = np.abs(guesses - truths) / spread
         scored = hidden & moves[:, None] & (filled.flags == Flag.IMPUTED) & np.isfinite(ours + line)
     inside = (estimate.lo <= truths[0]) & (truths[0] <= estimate.hi)
-    sums = (np.where(scored, cells, 0).sum(axis=(0, 1)) for cells in (1, inside, ours, line))
+    sums = (np.where(scored, cells, 0).sum(axis=1) for cells in (1, inside, ours, line))
     return Scores(*sums)
 
 
