@@ -145,7 +145,10 @@ class Catalogue:
 
         def fits(kind: DeviceKind) -> bool:
             shared, own = _shared(names, kind), len(kind.schema.channels)
-            return 2 * shared > len(names) or (2 * shared > own and shared > 1) or shared == own
+            if shared == 1 and own > 1:
+                # One name is no proof. A job with one model is for one kind, so there it may do.
+                return len(names) == 1 and len(self.models) == 1
+            return 2 * shared > min(len(names), own)
 
         def merit(kind: DeviceKind) -> tuple[int, float, int]:
             off = abs(np.log(kind.schema.step_ms / schema.step_ms))

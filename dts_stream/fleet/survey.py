@@ -42,7 +42,8 @@ def survey(config: Config, models: Sequence[str]) -> list[Found]:
             registry.refresh()
     found = []
     for kind, series in counts.most_common():
-        learned, model = None if kind.model else registry.models.get(kind.id), "pretrained"
+        learns, model = config.fleet.learn and not kind.model, "pretrained"
+        learned = registry.models.get(kind.id) if learns else None
         if kind.model or kind.refusal:
             model = kind.model or f"none ({kind.refusal})"
         elif learned:

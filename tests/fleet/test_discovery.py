@@ -160,6 +160,8 @@ def test_a_series_goes_to_the_model_that_it_matches_and_the_rest_is_counted(mode
     assert {whose for why, whose in core.rejected if why == "unknown_channel"} == {"rssi"}
 
 
-def test_a_series_with_one_of_a_models_channels_and_no_other_is_served(models):
+def test_a_series_with_one_of_a_models_channels_and_no_other_is_served_by_a_sole_model(models):
     sent = [{key: m[key] for key in ("series", "time", "flow")} for m in readings("pump-1", 60)]
     assert measurements(Core(models / "pump").send(sent).windows) == numbers(sent)
+    core = Core(models / "pump", models / "meter").send(sent)
+    assert not core.windows and core.rejected["no_model", "pump-1"] == 60
