@@ -14,6 +14,7 @@ from apache_beam.ml.inference.base import RunInference
 from apache_beam.transforms.window import GlobalWindows, TimestampedValue
 from msgspec.structs import replace
 
+from dts_stream.beam.dataflow import on_its_gpu
 from dts_stream.beam.elements import Output
 from dts_stream.beam.inference import Handler
 from dts_stream.beam.kafka_read import source_of
@@ -100,7 +101,7 @@ class FillGaps(beam.PTransform):
             work = slices | "Window" >> beam.ParDo(
                 Window(*settings, messages.is_bounded, group, source.run if source else "")
             )
-        handler = Handler(self._models, config, group)
+        handler = Handler(self._models, on_its_gpu(config, messages.pipeline.options), group)
         output = work | "Infer" >> RunInference(handler).with_output_types(Output)
         if self._gives == "kafka":
             return output

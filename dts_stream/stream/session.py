@@ -14,12 +14,14 @@ import numpy as np
 from kafka import KafkaConsumer
 from kafka.errors import CommitFailedError, KafkaError, RebalanceInProgressError
 
+from dts_stream.config import Config
 from dts_stream.fleet.catalogue import Catalogue
 from dts_stream.monitoring import metrics
 from dts_stream.state.packing import pack, unpack
 from dts_stream.stream import clients, steps
 from dts_stream.stream.committer import Committer
 from dts_stream.stream.exchange import Exchange, Mail
+from dts_stream.stream.feeder import Feeder
 from dts_stream.stream.group import Group, Offsets
 from dts_stream.stream.live import Nowcaster
 from dts_stream.stream.roots import Job, Root
@@ -45,6 +47,12 @@ def _digest(value: object) -> str:
     return f"{zlib.crc32(pack(value)):x}"
 
 
+def _has_gpu(config: Config) -> bool:
+    from dts_stream.model.devices import pick_device  # torch is loaded by now
+
+    return pick_device(config.model.device).type == "cuda"
+
+
 class Session:
     def __init__(
         self,
@@ -57,7 +65,7 @@ class Session:
         mail_from: int,
     ) -> None:
         began, config = time.monotonic(), group.config
-        self._models, self._config, self._group, self._consumer = models, config, group, consumer
+        self._config, self._group, self._consumer = config, group, consumer
         self._job, self._decoder = job, steps.new_decoder(config, catalogue)
         owned = sorted(key.partition for key in consumer.assignment())
         self._count = max(
@@ -82,6 +90,7 @@ class Session:
         live = bool(config.output.live_topic)
         self._source = Source(consumer, group.admin, config.input.topic, starts, stops, live)
         self._nowcaster = Nowcaster(models, config)
+        self._feeder = Feeder(lambda ready: steps.process(models, ready, config), _has_gpu(config))
         self._exchange = None
         if owned and not self.alone:
             self._exchange = Exchange(config, group.store, self._run, owned, mail_from)
@@ -99,7 +108,7 @@ class Session:
 
     def read(self) -> Batch | None:
         source, busy = self._source, any(s.windower.roster.closing for s in self._shards.values())
-        records = source.poll(1 if busy else POLL_MS)
+        records = source.poll(1 if busy or self._feeder.busy else POLL_MS)
         if not records and time.monotonic() < self._told_at + source.look_s and not source.finished:
             return None
         self._told_at = time.monotonic()
@@ -130,7 +139,7 @@ class Session:
         metrics.series("worker", sum(live for live, _ in census), sum(mute for _, mute in census))
         finished = len(shards) == len(self._shards) and all(shard.finished for shard in shards)
         finished &= self._until_end
-        self._send(revisions=last, flush=finished)
+        self._send(revisions=last, flush=finished, drain=True)
         roots = [shard.save() for shard in shards]
         if finished:
             self._final = self._final or {root.shard: root.number for root in roots}
@@ -144,6 +153,7 @@ class Session:
         return self._is_committed() and finished
 
     def close(self) -> None:
+        self._feeder.close()
         if self._exchange:
             self._exchange.close()
 
@@ -163,7 +173,7 @@ class Session:
         else:
             self._committer.offer(unpack(mail.content, Root))
 
-    def _send(self, revisions: bool = False, flush: bool = False) -> None:
+    def _send(self, revisions: bool = False, flush: bool = False, drain: bool = False) -> None:
         publisher, now_ms = self._group.publisher, time.time() * 1000
         for shard in self._shards.values():
             shard.advance(now_ms)
@@ -174,8 +184,7 @@ class Session:
                 publisher.wait()
             rows.record_wait()
         parts = (part for shard in self._shards.values() for part in shard.ready(revisions, flush))
-        for ready in steps.gather(parts):
-            messages, failed = steps.process(self._models, ready, self._config)
+        for ready, (messages, failed) in self._feeder.feed(parts, drain):
             with metrics.stage("publish"):
                 publisher.send(self._config.output.topic, messages)
                 publisher.wait()

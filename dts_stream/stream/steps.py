@@ -120,12 +120,12 @@ def dead_letters(records: Sequence[Record], refused: dict[int, str]) -> list[Mes
     return [dead_letter(records[index], refused[index]) for index in sorted(refused)]
 
 
-def gather(parts: Iterable[Ready]) -> Iterator[Ready]:
+def gather(parts: Iterable[Ready], cells: int = BATCH_CELLS) -> Iterator[Ready]:
     """Join the shards' small batches of each kind, so that one call of a model serves many."""
     held: dict[DeviceKind, list[Ready]] = {}
     for part in parts:
         same = held.setdefault(part.kind, [])
-        if same and sum(each.spans.values.size for each in (*same, part)) > BATCH_CELLS:
+        if same and sum(each.spans.values.size for each in (*same, part)) > cells:
             yield Ready.concat(same)
             same.clear()
         same.append(part)
