@@ -8,6 +8,8 @@ from typing import Generic, TypeVar
 
 from apache_beam.io.filesystem import CompressionTypes
 from apache_beam.io.filesystems import FileSystems
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.options.value_provider import RuntimeValueProvider
 
 from dts_stream.config import Config
 from dts_stream.monitoring import export
@@ -46,6 +48,9 @@ class Parking(Generic[T]):
 
 def read_bytes(path: str) -> bytes:
     """A file from any of Beam's filesystems. Each has errors of its own, which become OSError."""
+    # Outside a pipeline there are no options, without which S3 and Azure do not open.
+    if not (FileSystems._pipeline_options or RuntimeValueProvider.runtime_options):
+        FileSystems.set_options(PipelineOptions([]))
     try:
         with FileSystems.open(path, compression_type=CompressionTypes.UNCOMPRESSED) as file:
             return file.read()

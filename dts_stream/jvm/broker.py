@@ -43,6 +43,7 @@ class Broker:
 
     `protocols` such as SASL_SSL each get a listener beside the plain one; see `addresses`.
     `properties` override the server's settings. `format_args` go to Kafka's storage tool.
+    With `joins`, it is the second node of that broker's cluster.
     """
 
     def __init__(
@@ -52,14 +53,19 @@ class Broker:
         properties: Mapping[str, object] | None = None,
         protocols: Sequence[str] = (),
         format_args: Sequence[str] = (),
+        jvm_options: Sequence[str] = (),
+        joins: "Broker | None" = None,
     ) -> None:
         self.folder, self.port, self._format_args = folder, port or free_port(), format_args
+        self._jvm_options = *_JVM_OPTIONS, *jvm_options
+        new_cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
+        self._cluster: str = joins._cluster if joins else new_cluster
         self.address = f"127.0.0.1:{self.port}"
         self.addresses = {"PLAINTEXT": self.address}
         self.addresses |= {protocol: f"127.0.0.1:{free_port()}" for protocol in protocols}
         controller = f"127.0.0.1:{free_port()}"
         listeners = ",".join(f"{name}://{address}" for name, address in self.addresses.items())
-        self.properties = {
+        self.properties: dict[str, object] = {
             **_SINGLE_NODE,
             "log.dirs": folder / "data",
             "listeners": f"{listeners},CONTROLLER://{controller}",
@@ -68,8 +74,12 @@ class Broker:
                 ["CONTROLLER:PLAINTEXT", *(f"{name}:{name}" for name in self.addresses)]
             ),
             "controller.quorum.voters": f"1@{controller}",
-            **(properties or {}),
         }
+        if joins:
+            voters = {"controller.quorum.voters": joins.properties["controller.quorum.voters"]}
+            self.properties |= {"node.id": 2, "process.roles": "broker", "listeners": listeners}
+            self.properties |= voters
+        self.properties |= properties or {}
         self.jvm: Jvm | None = None
 
     def start(self) -> Self:
@@ -83,8 +93,11 @@ class Broker:
         settings = self.folder / "server.properties"
         settings.write_text("".join(f"{key}={value}\n" for key, value in self.properties.items()))
         if not (self.folder / "data" / "meta.properties").exists():
-            cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
-            arguments = [f"--cluster-id={cluster}", f"--config={settings}", *self._format_args]
+            arguments = [
+                f"--cluster-id={self._cluster}",
+                f"--config={settings}",
+                *self._format_args,
+            ]
             tool = self._java("kafka.tools.StorageTool", "format", *arguments)
             failed = tool.process.wait()
             tool.stop()
@@ -106,7 +119,7 @@ class Broker:
         self.stop(kill=True)
 
     def _java(self, *arguments: str) -> Jvm:
-        return Jvm([fetch(ARTIFACTS)], [*_JVM_OPTIONS, *arguments], self.folder / "kafka.log")
+        return Jvm([fetch(ARTIFACTS)], [*self._jvm_options, *arguments], self.folder / "kafka.log")
 
 
 def main(port: int = 9092) -> None:

@@ -12,15 +12,22 @@ from typing import Any, TypeVar
 from kafka import KafkaAdminClient, KafkaConsumer, KafkaProducer, TopicPartition
 from kafka.admin import ConfigResource
 from kafka.errors import (
+    KafkaConfigurationError,
     KafkaError,
     KafkaTimeoutError,
+    MessageSizeTooLargeError,
     TopicAlreadyExistsError,
     UnknownTopicOrPartitionError,
 )
+from kafka.future import Future
 
+from dts_stream.clouds import keep_quiet
+from dts_stream.config.client_settings import Role, known
 from dts_stream.config.kafka import KafkaConfig
+from dts_stream.config.secret import Secret
 from dts_stream.errors import DtsError
 from dts_stream.secrets import reveal, tls_context
+from dts_stream.stream import tokens
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +37,11 @@ CONNECT_MS = 10_000
 DELIVERY_MS = 900_000
 # Kafka compacts only closed segments, and by default closes one a week.
 STATE_SETTINGS = {"cleanup.policy": "compact", "segment.ms": "600000", "segment.bytes": "134217728"}
+REPLICAS = 3  # the usual number, and the only one that some managed services accept
+# Event Hubs hangs up on a request over 1,046,528 bytes, and says nothing when it drops a
+# connection that was idle for 240 s.
+EVENT_HUBS = {"max_request_size": 1_000_000, "connections_max_idle_ms": 180_000}
+_PROXY = r"(http|socks5h?)://([^\s/?#@\[\]]+@)?([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}/?"
 
 
 def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
@@ -46,10 +58,17 @@ def consumer(config: KafkaConfig, **options: Any) -> KafkaConsumer:
         "session_timeout_ms": int(config.session_timeout_s * 1000),
         "heartbeat_interval_ms": int(config.session_timeout_s * 100),
     }
-    return _connect(KafkaConsumer, _options(config) | defaults | options)
+    return _connect(KafkaConsumer, _options(config, "consumer", defaults | options))
 
 
 class _Producer(KafkaProducer):
+    def send(self, *args: Any, **options: Any) -> Any:
+        """A record over `max_request_size` fails as one does that the broker finds too large."""
+        try:
+            return super().send(*args, **options)
+        except MessageSizeTooLargeError as error:
+            return Future().failure(error)
+
     def flush(self, timeout: float | None = None) -> None:
         """The futures say what was delivered. The client's own flush also raises when it splits a
         batch, and by raising at a timeout it keeps `close` from closing."""
@@ -71,11 +90,14 @@ def producer(config: KafkaConfig, **options: Any) -> KafkaProducer:
         "max_request_size": 128 << 20,
         "delivery_timeout_ms": DELIVERY_MS,
     }
-    return _Producer(**_options(config) | defaults | options)
+    settings = _options(config, "producer", defaults | options)
+    settings["batch_size"] = min(settings["batch_size"], settings["max_request_size"])
+    with _consistent():
+        return _Producer(**settings)
 
 
 def admin(config: KafkaConfig) -> KafkaAdminClient:
-    return _connect(KafkaAdminClient, _options(config))
+    return _connect(KafkaAdminClient, _options(config, "admin", {}))
 
 
 def retried(ask: Callable[[], T]) -> T:
@@ -142,7 +164,8 @@ def check_topics(
         present = set(client.list_topics())
         for topic in wanted.keys() - present:
             try:
-                client.create_topics({topic: wanted[topic]}, wait_for_metadata=True)
+                layout = wanted[topic] | {"replication_factor": _replicas(client)}
+                client.create_topics({topic: layout}, wait_for_metadata=True)
             except TopicAlreadyExistsError:
                 pass
             except KafkaError as error:
@@ -155,6 +178,19 @@ def check_topics(
             log.warning("%s; waiting for it", absent)
             while not wait.wait(0.5) and topic not in client.list_topics():
                 pass
+
+
+def _replicas(client: KafkaAdminClient) -> int:
+    """For a new topic, or -1 for the cluster's default. A stock cluster's is a single replica."""
+    brokers = [each for each in client.describe_cluster()["brokers"] if not each.get("is_fenced")]
+    if (wanted := min(len(brokers), REPLICAS)) <= 1:
+        return -1
+    with suppress(KafkaError, KeyError, TypeError):  # few accounts may read a broker's settings
+        name = str(brokers[0]["broker_id"])
+        found = client.describe_configs([ConfigResource("broker", name)], config_filter="all")
+        if int(found["broker"][name]["default.replication.factor"]["value"]) > 1:
+            return -1  # someone chose it
+    return wanted
 
 
 _hush_lock, _propagated = threading.Lock(), list[bool]()
@@ -177,6 +213,7 @@ def explained(config: KafkaConfig) -> Iterator[None]:
         # A broker hangs up on a wrong password, and only some attempts hear its reason first.
         cause = max((found[1] for found in causes if found), key=len, default=error)
         login = "the username and password, " if config.username else ""
+        login = "what the token permits, " if config.uses_tokens else login
         raise DtsError(
             f"cannot use Kafka at {config.bootstrap_servers} over {config.security_protocol}: "
             f"{cause}; check {login}the address and the [kafka] settings"
@@ -187,12 +224,22 @@ def explained(config: KafkaConfig) -> Iterator[None]:
             logger.propagate = _propagated.pop()
 
 
+@contextmanager
+def _consistent() -> Iterator[None]:
+    """No retry mends settings that contradict each other."""
+    try:
+        yield
+    except KafkaConfigurationError as error:
+        raise DtsError(f"the Kafka client refuses its settings: {error.args[0]}") from None
+
+
 def _connect(kind: Any, options: dict[str, Any]) -> Any:
     """A client that fails to reach a broker would leave its network thread trying for ever."""
     client = kind.__new__(kind)
     try:
-        client.__init__(**options)
-    except KafkaError:
+        with _consistent():
+            client.__init__(**options)
+    except (KafkaError, DtsError):
         with suppress(AttributeError):
             client._manager.close()
             client._net.close()
@@ -209,11 +256,9 @@ def _is_no_abort(record: logging.LogRecord) -> bool:
     return not text.endswith(("Abort (KafkaConnectionError)", *causeless))
 
 
-def _options(config: KafkaConfig) -> dict[str, Any]:
-    # At debug level the client logs its config and each request, a SASL password among them.
-    for name in ("kafka.admin.client", "kafka.net", "kafka.protocol"):
-        logger = logging.getLogger(name)
-        logger.setLevel(max(logger.getEffectiveLevel(), logging.INFO))
+def _options(config: KafkaConfig, role: Role, ours: dict[str, Any]) -> dict[str, Any]:
+    """The user's settings go over ours. The config has refused those that would do harm."""
+    keep_quiet("kafka.admin.client", "kafka.net", "kafka.protocol")
     for name in ("kafka.cluster", "kafka.net.transport", "kafka.net.connection"):
         logging.getLogger(name).addFilter(_is_no_abort)
     servers = [server.strip() for server in config.bootstrap_servers.split(",")]
@@ -226,13 +271,28 @@ def _options(config: KafkaConfig) -> dict[str, Any]:
         "client_id": "dts-stream",
         "bootstrap_timeout_ms": CONNECT_MS,
         "reconnect_backoff_max_ms": 2000,
-        "security_protocol": config.security_protocol,
+        **ours,
     }
+    if ".servicebus." in config.bootstrap_servers:
+        options |= {name: value for name, value in EVENT_HUBS.items() if name in known(role)}
+    for name, value in config.settings_for(role).items():
+        options[name] = reveal(value) if isinstance(value, Secret) else value
+    # The client's own complaint would quote it, password and all.
+    if "proxy_url" in options and not re.fullmatch(_PROXY, options["proxy_url"]):
+        raise DtsError("proxy_url must look like socks5://HOST:PORT, or have socks5h or http")
+    return options | _security(config)
+
+
+def _security(config: KafkaConfig) -> dict[str, Any]:
+    options: dict[str, Any] = {"security_protocol": config.security_protocol}
     if "SSL" in config.security_protocol:
         options["ssl_context"] = tls_context(
             config.ca_file, config.cert_file, config.key_file, config.key_password
         )
-    if "SASL" in config.security_protocol:
+    if config.uses_tokens:
+        options["sasl_mechanism"] = "OAUTHBEARER"  # by which MSK takes IAM's signatures too
+        options["sasl_oauth_token_provider"] = tokens.Provider(config)
+    elif "SASL" in config.security_protocol:
         options["sasl_mechanism"] = config.sasl_mechanism
         options["sasl_plain_username"] = reveal(config.username)
         options["sasl_plain_password"] = reveal(config.password)
