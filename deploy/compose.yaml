@@ -1,4 +1,4 @@
-# Kafka, Flink, Prometheus and Grafana on one machine, with a file replayed as the input.
+# Kafka, Flink, PostgreSQL, Prometheus and Grafana on one machine, with a file as the input.
 #   DTS_DATA=/abs/history.csv GRAFANA_PASSWORD=... \
 #     docker compose -f deploy/compose.yaml up --build
 name: dts-stream
@@ -26,6 +26,8 @@ x-flink: &flink
       execution.checkpointing.dir: file:///var/tmp/checkpoints
       execution.checkpointing.savepoint-dir: file:///var/tmp/savepoints
       web.submit.enable: false
+
+x-database-password: &database-password ${DATABASE_PASSWORD:-${GRAFANA_PASSWORD}}
 
 services:
   kafka:
@@ -78,9 +80,10 @@ services:
     stop_grace_period: 1m
     command: >-
       run --config /etc/dts-stream/config.toml --bootstrap-servers kafka:19092
+      --live-topic live-series
       --runner flink --flink_master=jobmanager:8081 --parallelism=2
       --environment_type=EXTERNAL --environment_config=localhost:50000
-    volumes: ["./kubernetes/config.toml:/etc/dts-stream/config.toml:ro"]
+    volumes: ["./compose.toml:/etc/dts-stream/config.toml:ro"]
     depends_on:
       kafka: {condition: service_healthy}
       workers: {condition: service_started}
@@ -89,7 +92,7 @@ services:
     <<: *dts
     command: >-
       replay /data/history.${DTS_DATA_FORMAT:-csv} --bootstrap-servers kafka:19092
-      ${DTS_REPLAY_OPTIONS:---gaps 0.1 --copies 20 --rate 200}
+      ${DTS_REPLAY_OPTIONS:---gaps 0.1 --copies 20 --live 1}
     volumes:
       - type: bind
         source: ${DTS_DATA:?set DTS_DATA to the absolute path of a file to replay}
@@ -98,6 +101,60 @@ services:
         bind: {create_host_path: false}
     depends_on:
       kafka: {condition: service_healthy}
+
+  postgres:
+    image: postgres:15
+    restart: unless-stopped
+    environment:
+      POSTGRES_PASSWORD: *database-password
+    volumes: ["postgres:/var/lib/postgresql/data", "postgres-socket:/var/run/postgresql"]
+    healthcheck:
+      # By TCP, which the server does not open while it first sets itself up.
+      test: pg_isready --host 127.0.0.1
+      interval: 5s
+      start_period: 1m
+
+  # At each start, so that the passwords may change. The superuser keeps none, and so has no way
+  # in but the socket.
+  postgres-setup:
+    image: postgres:15
+    user: postgres
+    network_mode: none
+    command: [psql, --file=/etc/connect/setup.sql, --command=ALTER ROLE postgres PASSWORD NULL]
+    environment:
+      DTS_DATABASE_PASSWORD: *database-password
+      DTS_READER_PASSWORD: *database-password
+    volumes: ["./connect:/etc/connect:ro", "postgres-socket:/var/run/postgresql"]
+    depends_on:
+      postgres: {condition: service_healthy}
+
+  connect:
+    image: quay.io/debezium/connect:3.4.0.Final
+    restart: unless-stopped
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    entrypoint: /kafka/bin/connect-standalone.sh
+    command: >-
+      /etc/connect/worker.properties /etc/connect/series.properties /etc/connect/latest.properties
+    environment:
+      DTS_KAFKA: kafka:19092
+      DTS_DATABASE_URL: jdbc:postgresql://postgres/postgres
+      DTS_DATABASE_PASSWORD: *database-password
+      KAFKA_HEAP_OPTS: -Xmx768m
+    volumes: ["./connect:/etc/connect:ro"]
+    healthcheck:
+      # A sink's task fails for good when it loses the database, so this also starts it again.
+      test:
+        - CMD
+        - curl
+        - --fail
+        - -XPOST
+        - http://127.0.0.1:8083/connectors/dts-{series,latest}/restart?includeTasks=true&onlyFailed=true
+      interval: 15s
+      start_period: 2m
+    depends_on:
+      kafka: {condition: service_healthy}
+      postgres-setup: {condition: service_completed_successfully}
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -114,8 +171,10 @@ services:
       GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?set GRAFANA_PASSWORD for the user admin}
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/dashboard.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      DTS_READER_PASSWORD: *database-password
     volumes:
       - ./grafana/provisioning:/etc/grafana/provisioning:ro
       - ./grafana/dashboard.json:/etc/grafana/dashboards/dashboard.json:ro
+      - ./grafana/series.json:/etc/grafana/dashboards/series.json:ro
 
-volumes: {kafka: {}, checkpoints: {}, prometheus: {}}
+volumes: {kafka: {}, checkpoints: {}, prometheus: {}, postgres: {}, postgres-socket: {}}

@@ -46,10 +46,10 @@ def safe_name(name: str, unsafe: re.Pattern[str]) -> str:
     # An underscore that would pass for the start of an escape is itself escaped.
     pattern = f"_(?=x[0-9A-F])|{unsafe.pattern}"
     spelled = re.sub(pattern, lambda match: f"_x{ord(match[0]):X}_", name).encode()
-    if len(spelled) <= _STEM_BYTES:
-        return spelled.decode() or "_x0_"
-    digest = hashlib.sha256(spelled).hexdigest()[:12]
-    return f"{spelled[: _STEM_BYTES - len(digest) - 1].decode(errors='ignore')}_{digest}"
+    if 0 < len(spelled) <= _STEM_BYTES:
+        return spelled.decode()
+    digest = f"_x0{hashlib.sha256(spelled).hexdigest()[:12]}"  # which no escape looks like
+    return spelled[: _STEM_BYTES - len(digest)].decode(errors="ignore") + digest
 
 
 def _channel(stem: str) -> str:

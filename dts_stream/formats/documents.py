@@ -23,6 +23,7 @@ class Reader:
     def __init__(self, config: Config, channels: Sequence[str]) -> None:
         self._input, self._limits = source, _ = config.input, config.limits
         self._parser, self._narrow = input_parser(config), source.is_narrow
+        self._for_sinks = config.output.encoding != "json"
         self.begin_batch = self._parser.begin_batch
         self._metrics = source.format in ("telegraf", "influx")
         paths = (source.series,) if isinstance(source.series, str) else source.series
@@ -85,7 +86,8 @@ class Reader:
             size = len(name) if name.isascii() else len(name.encode())
         except UnicodeError:
             raise Refused("bad_series") from None
-        if size > self._limits.series_bytes:
+        # PostgreSQL cannot store a NUL, so one such name would stop a sink for every series.
+        if size > self._limits.series_bytes or (self._for_sinks and "\0" in name):
             raise Refused("bad_series")
         return name
 

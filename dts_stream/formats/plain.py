@@ -24,8 +24,9 @@ def plain_reader(config: Config, channels: Sequence[str]) -> Plain | None:
     simple &= len(paths) <= limits.channels
     if not (channels and simple and flat and len(set(paths)) == len(paths)):
         return None
-    # A character takes at most four bytes.
-    name = Annotated[str, msgspec.Meta(min_length=1, max_length=limits.series_bytes // 4)]
+    pattern = None if config.output.encoding == "json" else r"\A[^\0]*\Z"
+    longest = limits.series_bytes // 4  # a character takes at most four bytes
+    name = Annotated[str, msgspec.Meta(min_length=1, max_length=longest, pattern=pattern)]
     cells = [(f"c{number}", float | int | None, None) for number in range(len(channels))]
     fields: list[Any] = [("series", name), ("time", str | int | float), *cells]
     rename = {field[0]: str(path) for field, path in zip(fields, paths, strict=True)}

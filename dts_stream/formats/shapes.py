@@ -153,7 +153,9 @@ def to_typed(shape: Shape, unsafe: re.Pattern[str]) -> Callable[[Fields], Fields
 
 def from_typed(record: Fields, schema_fields: Iterable[tuple[str, str | None]]) -> Fields:
     """The message as JSON has it. Each of the schema's names comes with JSON's, if another."""
-    message: Fields = {plain or name: record.get(name) for name, plain in schema_fields}
+    message: Fields = {
+        name if plain is None else plain: record.get(name) for name, plain in schema_fields
+    }
     if not is_window(message):
         time_ms = parse_time(message["time"], "ms", _UTC, 0)
         return message | {"time": format_time(time_ms)}

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dts_stream.errors import DtsError
@@ -78,9 +78,18 @@ def free_port() -> int:
 
 
 class Jvm:
-    """A running `java ARGUMENTS` with these folders' jars. It appends its output to `log`."""
+    """A running `java ARGUMENTS` with these folders' jars. It appends its output to `log`.
 
-    def __init__(self, jars: Sequence[Path], arguments: Sequence[str], log: Path) -> None:
+    `env` is added to this process's environment.
+    """
+
+    def __init__(
+        self,
+        jars: Sequence[Path],
+        arguments: Sequence[str],
+        log: Path,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         self.log = log
         classpath = os.pathsep.join(f"{folder}/*" for folder in jars)
         with log.open("ab") as output:
@@ -89,6 +98,7 @@ class Jvm:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
+                env={**os.environ, **(env or {})},
                 start_new_session=True,
             )
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dts_stream.formats.files.dataset import Dataset
 
 _CHUNK = 5000
+_HISTORY_STEPS = 256  # before a live replay's present: more than a model looks back
 
 
 class Plan(NamedTuple):
@@ -29,6 +30,7 @@ class Plan(NamedTuple):
     rate: float = math.inf  # messages a second
     speed: float = math.inf  # as a multiple of real time
     seed: int = 0
+    live_step_ms: int = 0  # if given, the steps are this far apart, and go out at their own times
 
 
 def replay(data: "Dataset", plan: Plan, config: Config, progress: Callable[[float], None]) -> int:
@@ -38,8 +40,9 @@ def replay(data: "Dataset", plan: Plan, config: Config, progress: Callable[[floa
     topic, total, sent = config.input.topic, len(data.grid.step) * plan.copies, 0
     clients.check_topics(config.kafka, write=[topic])
     with clients.explained(config.kafka), closing(Publisher(config.kafka)) as publisher:
-        began = time.monotonic()
+        began = 0.0
         for done, (after_s, message) in enumerate(timed_messages(data, plan), 1):
+            began = began or time.monotonic()  # once the gaps have been drawn
             if message:
                 if (wait_s := began + max(after_s, sent / plan.rate) - time.monotonic()) > 0.001:
                     time.sleep(wait_s)
@@ -59,7 +62,12 @@ def timed_messages(data: "Dataset", plan: Plan) -> Iterator[tuple[float, Message
     hidden = [mixed(rng, grid.values.shape, plan.gaps) for _ in range(plan.copies)]
     suffixes = [f"-{copy + 1}" for copy in range(plan.copies)] if plan.copies > 1 else [""]
     times = data.times(grid.series, grid.step).as_unit("ms").asi8
-    first_ms = int(times.min())
+    first_ms, speed = int(times.min()), plan.speed
+    if plan.live_step_ms:
+        first_ms, speed = time.time_ns() // 10**6, 1
+        steps = grid.step - grid.step.min()
+        history = min(_HISTORY_STEPS, int(steps.max()) // 2)
+        times = (first_ms // plan.live_step_ms - history + steps) * plan.live_step_ms
     for row in np.argsort(times, kind="stable"):
         time_ms = int(times[row])
         for suffix, mask in zip(suffixes, hidden, strict=True):
@@ -69,4 +77,4 @@ def timed_messages(data: "Dataset", plan: Plan) -> Iterator[tuple[float, Message
                 body = {"series": series, "time": format_time(time_ms)}
                 body.update(zip(data.channels, values, strict=True))
                 message = Message(series.encode(), msgspec.json.encode(body))
-            yield (time_ms - first_ms) / 1000 / plan.speed, message
+            yield (time_ms - first_ms) / 1000 / speed, message
