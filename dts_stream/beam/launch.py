@@ -43,6 +43,8 @@ def run_pipeline(
     own, beam_args = parser.parse_known_args(beam_args)
     launch = Launch(runner, beam_args, endless=not until_end, name=config.kafka.group)
     models = [models] if isinstance(models, str) else list(models)
+    if launch.runner == "dataflow":
+        dataflow.check_reachable(models, config)
     fill = FillGaps(models, config, own.shards).for_kafka()
     if not (launch.dry_run and any("://" in path for path in model_paths(models, config))):
         steps.check(config, catalogue := Catalogue.of(config, models, read_bytes))

@@ -6,15 +6,21 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import apache_beam as beam
 import pytest
+import torch
 from apache_beam.options.pipeline_options import PipelineOptions
 
-from dts_stream import DtsError
+from dts_stream import DtsError, FillGaps, load_config
 from dts_stream.beam import dataflow
+from dts_stream.beam.launch import Launch, run_pipeline
 from tests.services import unavailable
+from tests.stream.checks import messages
 
 TEMPLATE = Path(__file__).parents[2] / "deploy" / "dataflow"
 CLOUD = ["--project=example-project", "--region=europe-west4", "--temp_location=gs://example/tmp"]
+IMAGE = "--sdk_container_image=registry.invalid/dts-stream:1"
+GPU = "accelerator=type:nvidia-l4;count:1;install-nvidia-driver"
 
 # An attempt ends the process at once, so that no library can catch it and carry on. gRPC's
 # sockets are opened in C, out of the hook's sight, so its channels are barred too.
@@ -51,13 +57,17 @@ def test_the_guard_stops_a_lookup(tmp_path):
 def test_the_template_builds_a_streaming_gpu_job_offline(tmp_path):
     if not (find_spec("google.cloud") and find_spec("google.cloud.dataflow")):
         unavailable("Beam's Dataflow client is not installed")
-    (tmp_path / "settings.toml").write_text("[windows]\nwindow = 24\n")
+    (tmp_path / "settings.toml").write_text(
+        "[kafka]\nsecurity_protocol = 'SASL_SSL'\nca_file = 'gs://example/ca.pem'\n"
+        "username = 'dts'\npassword = { secret_manager = 'projects/example/secrets/kafka' }\n"
+    )
     parameters = {
         "model": "gs://example/model",
         "bootstrap_servers": "kafka.invalid:9092",
         "sdk_container_image": "registry.invalid/dts-stream:1",
         "input_topic": "in",
         "output_topic": "out",
+        "live_topic": "live",
         "dead_letter_topic": "dead",
         "group": "Plant 7",
         "config": tmp_path / "settings.toml",
@@ -72,10 +82,12 @@ def test_the_template_builds_a_streaming_gpu_job_offline(tmp_path):
     job = json.loads(done.stdout)
     environment = job["environment"]
     assert job["type"] == "JOB_TYPE_STREAMING" and job["name"].startswith("dts-stream-plant-7-")
-    gpu = "worker_accelerator=type:nvidia-l4;count:1;install-nvidia-driver"
+    gpu = "worker_accelerator=type:nvidia-l4;count:1;install-nvidia-driver:latest"
     assert environment["serviceOptions"] == [gpu]
     assert "no_use_multiple_sdk_containers" in environment["experiments"]
     assert "use_multiple_sdk_containers" not in environment["experiments"]
+    scaling = environment["workerPools"][0]["autoscalingSettings"]
+    assert scaling["algorithm"] == "AUTOSCALING_ALGORITHM_NONE"
     images = environment["workerPools"][0]["sdkHarnessContainerImages"]
     assert {image["containerImage"] for image in images} == {parameters["sdk_container_image"]}
 
@@ -89,6 +101,39 @@ def test_the_template_builds_a_streaming_gpu_job_offline(tmp_path):
     ],
 )
 def test_what_beam_would_look_up_online_is_refused(options, complaint):
-    given = [*options, "--dry_run=True", "--sdk_container_image=registry.invalid/dts-stream:1"]
+    given = [*options, "--dry_run=True", IMAGE]
     with pytest.raises(DtsError, match=complaint):
         dataflow.prepare(PipelineOptions(given))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+@pytest.mark.parametrize(
+    "asked",
+    [
+        f"--dataflow_service_options=worker_{GPU}",
+        f"--experiments=worker_{GPU}",
+        f"--resource_hints={GPU}",
+    ],
+)
+def test_a_job_that_asked_for_a_gpu_fails_without_one(asked):
+    with (
+        pytest.raises(DtsError, match="the device cuda cannot be used"),
+        Launch("direct", [asked], endless=False).pipeline() as pipeline,
+    ):
+        pipeline | beam.Create(messages("a", range(40))) | FillGaps()
+
+
+def test_a_job_that_may_grow_never_shrinks_below_its_first_size():
+    given = [*CLOUD, IMAGE, "--dry_run", "--num_workers=3", "--max_num_workers=9"]
+    options = Launch("dataflow", given, endless=True).options.get_all_options()
+    assert options["autoscaling_algorithm"] is None
+    assert options["dataflow_service_options"] == ["min_num_workers=3"]
+
+
+def test_what_only_this_machine_has_is_pointed_out(model_dir, caplog):
+    login = {"security_protocol": "SASL_SSL", "username": "a", "password": {"env": "PASSWORD"}}
+    config = load_config(kafka=login | {"ca_file": "ca.pem", "cert_file": "gs://example/a.pem"})
+    with pytest.raises(DtsError, match="workers cannot read the model"):
+        run_pipeline(str(model_dir), config, "dataflow", [*CLOUD, IMAGE, "--dry_run"], False)
+    dataflow.check_reachable(["gs://example/model"], config)
+    assert "find kafka.ca_file, kafka.password only if" in caplog.text
