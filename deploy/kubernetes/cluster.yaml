@@ -1,4 +1,4 @@
-# A Flink session cluster. Each TaskManager has a sidecar of Python workers, which holds the GPU.
+# A Flink session cluster. Each TaskManager has a sidecar of Python workers.
 apiVersion: flink.apache.org/v1beta1
 kind: FlinkDeployment
 metadata:
@@ -45,7 +45,6 @@ spec:
       metadata:
         labels: {app.kubernetes.io/component: worker}
       spec:
-        tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
         containers:
           - name: flink-main-container
           - name: workers
@@ -55,7 +54,7 @@ spec:
             envFrom: [{secretRef: {name: dts-stream-kafka, optional: true}}]
             resources:
               requests: {cpu: "2", memory: 4Gi}
-              limits: {memory: 8Gi, nvidia.com/gpu: 1}
+              limits: {memory: 8Gi}
             securityContext:
               runAsUser: 10001
               readOnlyRootFilesystem: true

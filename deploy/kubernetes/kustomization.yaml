@@ -6,7 +6,7 @@ resources: [cluster.yaml, job.yaml, network.yaml, storage.yaml]
 
 # Set newName to where you pushed the images.
 images:
-  - {name: dts-stream-worker, newName: registry.example.com/dts-stream, newTag: cuda}
+  - {name: dts-stream-worker, newName: registry.example.com/dts-stream, newTag: cpu}
   - {name: dts-stream-client, newName: registry.example.com/dts-stream, newTag: client}
 
 configMapGenerator:
