@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from dts_stream.beam.dataflow import on_its_gpu
 from dts_stream.beam.elements import Output
 from dts_stream.beam.inference import Handler
-from dts_stream.beam.kafka_read import source_of
+from dts_stream.beam.kafka_read import ReadFromKafka, upstream
 from dts_stream.beam.routing import Route, WindowAll
 from dts_stream.beam.windowing import Window
 from dts_stream.beam.worker import now_ms
@@ -66,6 +66,10 @@ class FillGaps(beam.PTransform):
         self._config = config or load_config(metrics={"port": 0})
         self._gives = "windows"
 
+    @property
+    def config(self) -> Config:
+        return self._config
+
     def with_dead_letters(self) -> Self:
         """Give a pair of collections. A dead letter is a dict of `reason`, `key` and `value`."""
         return self._giving("pair")
@@ -80,7 +84,7 @@ class FillGaps(beam.PTransform):
         config = self._config
         if self._gives != "kafka":  # dicts, which only `WriteToKafka` would encode
             config = replace(config, output=replace(config.output, encoding="json"))
-        settings, source = (self._models, config, self._shards), source_of(messages)
+        settings, source = (self._models, config, self._shards), upstream(messages, ReadFromKafka)
         group = source.config if source and self._gives == "kafka" else None
         batches = messages
         if not source:

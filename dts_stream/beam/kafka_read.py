@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import apache_beam as beam
 from apache_beam.io.iobase import RestrictionProgress, RestrictionTracker
@@ -27,6 +27,8 @@ from dts_stream.stream.source import numbered
 BUNDLE_BATCHES = 4  # a runner holds a bundle's output until the bundle ends
 IDLE_S = 0.05
 DISCOVER_S = 10.0  # between two looks for new partitions
+
+T = TypeVar("T")
 
 
 class ReadFromKafka(beam.PTransform):
@@ -81,15 +83,15 @@ class _OnceFn(beam.DoFn):
             yield element[1]
 
 
-def source_of(collection: beam.PCollection) -> ReadFromKafka | None:
-    """The reader that a collection comes from, through any steps of a user's own."""
+def upstream(collection: beam.PCollection, kind: type[T]) -> T | None:
+    """The transform of this kind that a collection comes from, through any steps of a user's own."""
     step = collection.producer
     while step:
-        if isinstance(step.transform, ReadFromKafka):
+        if isinstance(step.transform, kind):
             return step.transform
         step = step.parent
     inputs = (each for each in collection.producer.inputs if isinstance(each, beam.PCollection))
-    return next(filter(None, map(source_of, inputs)), None)
+    return next(filter(None, (upstream(each, kind) for each in inputs)), None)
 
 
 _readers: Parking[Reader] = Parking(lambda reader: reader.close())

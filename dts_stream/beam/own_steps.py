@@ -7,8 +7,11 @@ import apache_beam as beam
 import msgspec
 
 from dts_stream.beam.elements import Output
-from dts_stream.beam.fill_gaps import as_bytes
+from dts_stream.beam.fill_gaps import FillGaps, as_bytes
+from dts_stream.beam.kafka_read import upstream
+from dts_stream.config import Config
 from dts_stream.errors import DtsError
+from dts_stream.formats.codecs import output_codec
 from dts_stream.stream.slices import Batch, plain
 
 
@@ -38,7 +41,8 @@ class MapWindows(beam.PTransform):
         self._change = change
 
     def expand(self, output: beam.PCollection) -> beam.PCollection:
-        return output | beam.Map(_change_output, self._change).with_output_types(Output)
+        config = fill.config if (fill := upstream(output, FillGaps)) else Config()
+        return output | beam.Map(_change_output, self._change, config).with_output_types(Output)
 
 
 def _change_batch(batch: Batch, change: Callable[..., Any]) -> Batch:
@@ -47,11 +51,12 @@ def _change_batch(batch: Batch, change: Callable[..., Any]) -> Batch:
     return Batch(batch.stamp, kept)
 
 
-def _change_output(output: Output, change: Callable[..., Any]) -> Output:
+def _change_output(output: Output, change: Callable[..., Any], config: Config) -> Output:
     if not isinstance(output, Output):
         raise DtsError("MapWindows takes what FillGaps(...).for_kafka() gives")
-    windows = []
+    windows, codec = [], output_codec(config)
     for message in output.windows:
-        if (window := change(msgspec.json.decode(message.value or b""))) is not None:
-            windows.append(message._replace(value=as_bytes(window)))
+        if (window := change(codec.read(message.value or b""))) is not None:
+            fields = msgspec.json.decode(as_bytes(window) or b"")  # with only JSON's types
+            windows.append(message._replace(value=codec.write(config.output.topic, fields)))
     return msgspec.structs.replace(output, windows=windows)
