@@ -84,7 +84,7 @@ class _OnceFn(beam.DoFn):
 
 
 def upstream(collection: beam.PCollection, kind: type[T]) -> T | None:
-    """The transform of this kind that a collection comes from, through any steps of a user's own."""
+    """The transform of this kind that a collection comes from, through any other steps."""
     step = collection.producer
     while step:
         if isinstance(step.transform, kind):

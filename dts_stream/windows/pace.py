@@ -5,11 +5,13 @@ import msgspec
 from dts_stream.windows.rules import NEVER
 
 SAMPLES, FEWEST_SAMPLES = 8, 3
-# Of the time that they span, by which the delays of a live series differ. A replay at 1.3 times
-# real time or more lies beyond, and a clock that is merely wrong does not.
-_DRIFT = 0.2
+# Of the time between two arrivals, by which their delays may differ: for neighbours, where jitter
+# counts for much, and over all the samples. A replay or a backlog gains more on real time.
+_JITTER, _DRIFT = 0.5, 0.2
 # Messages of one step that came in one batch may come in two next time, a poll apart.
 _LEAST_SPREAD_MS, _SPREAD_KEPT = 100.0, 0.95
+
+Arrival = tuple[int, float]  # a step's time, and when its first message came
 
 
 class Pace(msgspec.Struct, array_like=True, gc=False):
@@ -22,7 +24,8 @@ class Pace(msgspec.Struct, array_like=True, gc=False):
     online: bool = False
     waiting: dict[int, float] = {}  # steps that have a reading to send, and when
     delay_ms: float = 0  # from a step's time to its first message
-    samples: list[tuple[int, float]] = []  # of that: a step's time, and its arrival
+    samples: list[Arrival] = []  # of that, from those that kept pace with the one before
+    last: Arrival = NEVER, 0
     # Of the step `heard`:
     first_ms: float = 0
     channels: bytes = b""  # 1 for each that has come
@@ -31,17 +34,16 @@ class Pace(msgspec.Struct, array_like=True, gc=False):
 
     def sample(self, time_ms: int, arrival_ms: float, step_ms: int, fresh_ms: float) -> bool:
         """Learn from a step's arrival. Returns whether the series has moved to another time."""
-        samples, before_ms = self.samples, self.delay_ms
-        if samples:
-            last_ms, waited_ms = samples[-1][0], arrival_ms - samples[-1][1]
-            if time_ms < last_ms and waited_ms > fresh_ms:
-                samples.clear()  # nothing newer comes, so its clock may have gone back
-            elif time_ms <= last_ms or waited_ms < step_ms / 2:  # late, or in the same upload
-                return False
-        samples.append((time_ms, arrival_ms))
-        del samples[:-SAMPLES]
-        for first, (then_ms, arrived_ms) in enumerate(samples[: 1 - FEWEST_SAMPLES]):
-            if abs(arrival_ms - arrived_ms - (time_ms - then_ms)) <= _DRIFT * (time_ms - then_ms):
+        (last_ms, then_ms), new = self.last, (time_ms, arrival_ms)
+        # An older step is only late, unless nothing newer comes: the clock may have gone back.
+        if time_ms == last_ms or arrival_ms - then_ms < (step_ms / 2, fresh_ms)[time_ms < last_ms]:
+            return False
+        keeps_pace, self.last, before_ms = _in_pace(self.last, new, _JITTER), new, self.delay_ms
+        if not keeps_pace or last_ms == NEVER:
+            return False
+        self.samples = samples = [*self.samples[1 - SAMPLES :], new]
+        for first, old in enumerate(samples[: 1 - FEWEST_SAMPLES]):
+            if _in_pace(old, new, _DRIFT):
                 delays = sorted([arrived - at for at, arrived in samples[first:]])
                 self.delay_ms = delays[len(delays) * 5 // 8]  # high, but past two stragglers
                 break
@@ -61,3 +63,7 @@ class Pace(msgspec.Struct, array_like=True, gc=False):
         spread_ms = max(1.5 * (arrival_ms - self.first_ms), _LEAST_SPREAD_MS, self.spread_ms)
         self.spread_ms = min(spread_ms, step_ms / 2)
         return True
+
+
+def _in_pace(old: Arrival, new: Arrival, share: float) -> bool:
+    return abs(new[1] - old[1] - (new[0] - old[0])) <= share * (new[0] - old[0])

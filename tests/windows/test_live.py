@@ -152,6 +152,16 @@ def test_a_backlog_goes_out_in_turns_so_that_other_series_need_not_wait():
     assert all(run.row(T0 + n, "b") == [n, -n] for n in range(-4000, -1020))
 
 
+@pytest.mark.parametrize("speed", [1.5, 3, 50, 200])
+def test_a_backlog_that_takes_its_time_is_not_taken_for_a_delay(speed):
+    caught_up = int(20 + 300 * speed / (speed - 1))
+    backlog = [(320 + (n - 20) / speed, n, n, n) for n in range(20, caught_up)]
+    run, later = LiveRun(), [n for n in range(caught_up, caught_up + 30) if n != caught_up + 20]
+    rows = run.play([*steady(range(20)), *backlog, *steady(later)], caught_up + 30)
+    assert max(row.at - row.step for row in rows) <= 12
+    assert run.when(caught_up + 20) == [caught_up + 20.5]
+
+
 def test_no_step_is_taken_for_missed_while_the_input_is_unread():
     run = LiveRun(max_gap=48)
     late = [(30, n, n, -n) for n in range(10, 31)]
