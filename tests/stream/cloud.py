@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, unquote_plus
+from urllib.parse import parse_qsl, unquote_plus, urlsplit
 
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
@@ -92,6 +92,11 @@ class _Handler(BaseHTTPRequestHandler):
             if login != f"Bearer {GOOGLE_TOKEN}" or content is None:
                 return 404, {}
             return 200, {"payload": {"data": base64.b64encode(content).decode()}}
+        if "/storage/v1/b/" in self.path and login == f"Bearer {GOOGLE_TOKEN}":
+            bucket, _, name = urlsplit(self.path).path.partition("/b/")[2].partition("/o/")
+            content = cloud.stored.get(f"{bucket}/{name}", b"")
+            described = {"name": name or bucket, "size": len(content), "generation": 1}
+            return 200, content if "alt=media" in self.path else described
         if f"Credential={AWS_KEY[0]}/" not in login:
             return 403, b"<ErrorResponse><Error><Code>AccessDenied</Code></Error></ErrorResponse>"
         if form.get("Action") == "AssumeRole":
@@ -132,6 +137,7 @@ def running(folder, monkeypatch):
             "CLIENT_SECRET": CLIENT_SECRET,
             "GOOGLE_APPLICATION_CREDENTIALS": folder / "account.json",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_SECRETMANAGER": cloud.url,
+            "STORAGE_EMULATOR_HOST": cloud.url,
             "NO_GCE_CHECK": "true",
             "AWS_ACCESS_KEY_ID": AWS_KEY[0],
             "AWS_SECRET_ACCESS_KEY": AWS_KEY[1],

@@ -4,11 +4,14 @@ import base64
 import logging
 import os
 import pickle
+import re
 import select
 import socket
 import threading
+import tomllib
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -145,3 +148,9 @@ def test_on_a_cluster_new_topics_are_replicated_and_requests_keep_to_its_limit(p
         publisher.wait()
     sizes = sorted(len(record.value) for record in topics.records(topics.input))
     assert sizes == [1024] + [400_000] * 16
+
+
+def test_the_manuals_settings_are_accepted():
+    manual = (Path(__file__).parents[2] / "docs/kafka.md").read_text()
+    examples = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
+    assert examples and all(load_config(**tomllib.loads(each)) for each in examples)

@@ -31,6 +31,7 @@ def cloud(tmp_path, monkeypatch):
         (Secret(secret_manager=NAME), f"{NAME}/versions/latest"),
         (Secret(secret_manager=f"{NAME}/versions/3"), f"{NAME}/versions/3"),
         (Secret(file="s3://bucket/password"), "bucket/password"),
+        (Secret(file="gs://bucket/password"), "bucket/password"),
     ],
 )
 def test_a_remote_secret_is_read_once_and_never_logged(cloud, secret, place, caplog):
