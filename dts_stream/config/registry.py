@@ -3,7 +3,7 @@
 from urllib.parse import urlsplit
 
 from dts_stream.config.base import Section
-from dts_stream.config.kafka import Secret
+from dts_stream.config.secret import Secret, check_no_pem
 from dts_stream.errors import DtsError
 
 
@@ -14,12 +14,13 @@ class RegistryConfig(Section, frozen=True):
     username: str | Secret | None = None
     password: Secret | None = None
     token: Secret | None = None
-    ca_file: str | None = None
-    cert_file: str | None = None
-    key_file: str | None = None
+    ca_file: str | Secret | None = None
+    cert_file: str | Secret | None = None
+    key_file: str | Secret | None = None
     key_password: Secret | None = None
 
     def __post_init__(self) -> None:
+        check_no_pem(ca_file=self.ca_file, cert_file=self.cert_file, key_file=self.key_file)
         # No message shows the URL, which may have been given with a password in it.
         if "@" in self.url:
             raise DtsError("url must hold no login: set username and password")

@@ -21,6 +21,7 @@ from dts_stream.formats.times import Refused
 SCHEMA_TYPE = "AVRO"
 
 _UNSAFE = re.compile(r"^[0-9]|[^A-Za-z0-9_]")
+_NAMESPACE = "dts_stream"
 _MOST_SHAPES = 2048
 
 
@@ -64,14 +65,19 @@ class AvroCodec:
         return self._unframer.parse(payload)
 
     def _new_writer(self, topic: str, shape: Shape) -> Writer:
-        schema = _schema(shape) | {"namespace": "dts_stream"}
+        schema = _schema(shape) | {"namespace": _NAMESPACE}
         header = wire.header(self._registry.register(f"{topic}-value", json.dumps(schema)))
         parsed, convert = fastavro.parse_schema(schema), to_typed(shape, _UNSAFE)
 
+        nested = [(f.name, f"{_NAMESPACE}.{f.shape.name}") for f in shape.fields if f.shape.fields]
+
         def write(message: Fields) -> bytes:
-            sink = io.BytesIO()
             # JSON is the quickest way from NumPy's arrays and NaN to lists and None.
-            fastavro.schemaless_writer(sink, parsed, orjson.loads(to_json(convert(message))))
+            record, sink = orjson.loads(to_json(convert(message))), io.BytesIO()
+            for name, branch in nested:  # told the union's branch, fastavro need not check it first
+                if record.get(name):
+                    record[name] = branch, record[name]
+            fastavro.schemaless_writer(sink, parsed, record)
             return header + sink.getvalue()
 
         return write

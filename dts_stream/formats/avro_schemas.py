@@ -107,7 +107,7 @@ class _Unroller:
         if node["type"] == "enum":
             copy["symbols"] = content = node["symbols"]
         elif node["type"] == "fixed":
-            copy |= {"size": (content := max(node["size"], 0))} | _logical(node)
+            copy |= {"size": (content := max(int(node["size"]), 0))} | _logical(node)
         else:
             types = ((each["name"], self.copy(each["type"], room - 1)) for each in node["fields"])
             content = [{"name": name, "type": kind} for name, kind in types if kind != "null"]

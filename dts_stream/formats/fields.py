@@ -24,6 +24,7 @@ from dts_stream.windows.readings import Fields
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*+)(\.[0-9]++)?([eE][-+]?[0-9]++)?")  # 0042 is a name
 _PLAIN_WORDS = {word: STATE_WORDS[word] for word in ("on", "off", "true", "false")}
 _NAME_CHARACTERS = 256
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one alone, but no output could
 
 
 class FieldReader:
@@ -59,6 +60,8 @@ class FieldReader:
             cells = {name: find(fields) for name, find in self._named}
             if not self._only_named:
                 cells |= self._unnamed(fields)
+        if not all(map(str.isascii, cells)):
+            cells = {name: cell for name, cell in cells.items() if not _SURROGATE.search(name)}
         found = {}
         for name, cell in cells.items():
             if type(cell) is float and -EXACT_INTEGERS < cell < EXACT_INTEGERS:

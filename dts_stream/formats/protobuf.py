@@ -31,9 +31,9 @@ def parser(schema: Schema, limits: LimitsConfig) -> Parse:
         try:
             indexes, start = _indexes(content)
             message = class_at(indexes).FromString(content[start:])
+            return _Converter(limits.message_bytes).message(message, limits.nesting)
         except (DecodeError, IndexError, ValueError):
             raise Refused("bad_protobuf") from None
-        return _Converter(limits.message_bytes).message(message, limits.nesting)
 
     return parse
 
@@ -114,7 +114,10 @@ class _Converter:
         self._spend(len(value), room)
         if field.message_type and field.message_type.GetOptions().map_entry:
             inner = field.message_type.fields_by_name["value"]
-            return {str(key): self._single(inner, value[key], room - 1) for key in sorted(value)}
+            return {
+                str(key): self._single(inner, value[key], room - 1)
+                for key in sorted(value, key=str)
+            }
         return [self._single(field, item, room - 1) for item in value]
 
     def _single(self, field: FieldDescriptor, value: Any, room: int) -> Any:

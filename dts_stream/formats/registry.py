@@ -27,7 +27,7 @@ TIMEOUT_S = 10.0
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 5.0
 _WARN_S = 60.0
 _MOST_BYTES = 16 << 20
-_MOST_REFERENCES = 1000
+_MOST_REFERENCES = 500  # a chain of so many stays within Python's limit on recursion
 _MEDIA_TYPE = "application/vnd.schemaregistry.v1+json"
 _NOT_FOUND = 40401, 40402, 40403  # the API's codes for a subject, a version and a schema
 _BUSY = 408, 429
@@ -111,7 +111,7 @@ class Registry:
                 if name not in seen:
                     seen.add(name)
                     if len(seen) > _MOST_REFERENCES:
-                        raise Refused("bad_schema")
+                        raise Refused("unknown_schema")
                     path = f"subjects/{quote(subject, safe='')}/versions/{version}"
                     gather(needed := self._call(path, ["deleted=true", *form], _Stored))
                     found[name] = needed.schema

@@ -49,15 +49,16 @@ class Unframer:
     def _fetch(self, number: int) -> Parse:
         try:
             schema = self._registry.schema(number, serialized=self._type == "PROTOBUF")
+        except Refused:
+            self._unknown.add(number)
+            raise
+        try:
             if schema.type != self._type:
                 raise ValueError(f"its type is {schema.type[:20]!r}, not {self._type}")
             return self._prepare(schema)
-        except DtsError:
+        except (DtsError, MemoryError):
             raise
         except Exception as error:  # the libraries raise many kinds on a schema that is not valid
-            if isinstance(error, Refused) and error.args[0] == "unknown_schema":
-                self._unknown.add(number)
-                raise
             log.warning("cannot use the schema with the id %d: %s", number, reason_for(error))
             return _bad_schema
 

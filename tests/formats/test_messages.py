@@ -189,6 +189,12 @@ def test_a_backslash_in_an_influx_name_escapes_only_a_separator(written, measure
     }
 
 
+def test_a_field_whose_name_is_no_unicode_is_no_channel():
+    record = Record(json.dumps(message(**{"\ud800": 1, "é": 2})).encode())
+    decoded = Decoder(load_config(), (), discover=True).decode([record], NOW_MS)
+    assert decoded.readings.extras == [{"é": 2}]
+
+
 def test_python_mappings_need_no_kafka():
     value = {"series": "p", "time": datetime(2026, 1, 2, 10), "flow": np.float32(1.5)}
     decoded = Decoder(load_config(), ["flow", "level"]).decode([Record(value)], NOW_MS)
