@@ -8,7 +8,7 @@ from dts_stream.config import Config, load_config
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["configuration.md", "messages.md", "fleets.md"])
+@pytest.mark.parametrize("page", ["configuration.md", "messages.md", "fleets.md", "formats.md"])
 def test_the_example_settings_load(page, tmp_path):
     (example,) = re.findall(r"```toml\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     (tmp_path / "dts.toml").write_text(example)

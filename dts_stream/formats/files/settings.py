@@ -27,7 +27,7 @@ def with_settings(
 
     An export seldom has its messages' layout, so a path counts where the table has that column.
     """
-    narrow = source.format == "narrow"
+    narrow = source.is_narrow
     paths = {
         ("time", "input.time"): source.time,
         ("key", "input.series"): source.series,
