@@ -210,7 +210,7 @@ def main() -> None:
     parser.add_argument("--runner", default="embedded")
     parser.add_argument("--kills", type=int, default=0)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--pace", type=float, default=60, help="steps a second, for learning")
+    parser.add_argument("--pace", type=float, default=30, help="steps a second, for learning")
     parser.add_argument("--bootstrap-servers", help="by default a broker is started")
     options = parser.parse_args()
     with rig(address=options.bootstrap_servers, budget_s=0) as bench:

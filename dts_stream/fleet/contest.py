@@ -24,9 +24,10 @@ HELD_OUT, MOST_HELD_OUT = 0.2, 512  # a share of the rows, and rows: no model ma
 TRIALS = 256  # windows with a gap each; two models' errors on them differ by about 1% by chance
 LEAST_GAIN = 0.005  # of the error: less is not worth a new version
 AFTER_DRIFT = 2048, 512  # the newest rows, for further candidates
-# A candidate that knows under half the rows that its rival does must win by so many standard
-# errors more, over enough blocks of time to tell. A spell that suits it would otherwise undo weeks.
-_STANDARD_ERRORS, _FEWEST_BLOCKS = 2.5, 8
+# A candidate that knows under half the rows that its rival does must win by more, over enough
+# blocks of time to tell: a spell that suits it would otherwise undo weeks. With so many rows it is
+# one standard error more. With 400 it is 2.5, and with 2,000, when little is at stake, a half.
+_FAIR_ROWS, _FEWEST_BLOCKS = 1000, 8
 _LAYOUT = Layout(PAST + LEAD, WINDOW, MARGIN)
 
 
@@ -49,10 +50,10 @@ class Entry(NamedTuple):
 
     def beats(self, rival: "Entry") -> bool:
         gains, needed = self.saved - rival.saved, LEAST_GAIN * (rival.linear - rival.saved.sum())
-        if 2 * _rows_known(self.model) < _rows_known(rival.model):
+        if 2 * (rows := _rows_known(self.model)) < _rows_known(rival.model):
             if len(gains) < _FEWEST_BLOCKS:
                 return False
-            needed += _STANDARD_ERRORS * gains.std(ddof=1) * len(gains) ** 0.5
+            needed += _FAIR_ROWS / max(rows, 1) * gains.std(ddof=1) * len(gains) ** 0.5
         return bool(self.linear and gains.sum() > needed)
 
 
