@@ -36,9 +36,14 @@ def compose(settings):
     return json.loads(output(*command, env={"PATH": os.environ["PATH"], **settings}))["services"]
 
 
+@pytest.fixture(scope="module", params=["kubernetes", "kubernetes-gpu"])
+def folder(request):
+    return DEPLOY / request.param
+
+
 @pytest.fixture(scope="module")
-def manifests():
-    return list(yaml.safe_load_all(output(tool("kustomize"), "build", DEPLOY / "kubernetes")))
+def manifests(folder):
+    return list(yaml.safe_load_all(output(tool("kustomize"), "build", folder)))
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +54,15 @@ def pods(manifests):
     return flink["podTemplate"], flink["taskManager"]["podTemplate"], spec["Deployment"]["template"]
 
 
-def test_the_dockerfile_passes_hadolint():
-    output(tool("hadolint", str(Path(sys.executable).with_name("hadolint"))), ROOT / "Dockerfile")
+def test_the_dockerfiles_pass_hadolint():
+    hadolint = tool("hadolint", str(Path(sys.executable).with_name("hadolint")))
+    output(hadolint, ROOT / "Dockerfile", DEPLOY / "dataflow/Dockerfile")
+
+
+def test_the_image_asks_for_extras_that_the_package_has():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = re.search(r'ARG EXTRAS="(.*)"', (ROOT / "Dockerfile").read_text())[1].split()
+    assert {"avro", "protobuf"} <= set(extras) <= project["optional-dependencies"].keys()
 
 
 def test_the_image_has_the_beam_version_that_the_package_needs():
@@ -84,9 +96,20 @@ def test_the_pods_are_not_root_and_cannot_write_the_model(pods):
     flink, task_manager, job = (pod["spec"] for pod in pods)
     assert flink["securityContext"]["runAsNonRoot"] and job["securityContext"]["runAsNonRoot"]
     workers = task_manager["containers"][1]
-    assert workers["resources"]["limits"]["nvidia.com/gpu"] == 1
     read_only = {"name": "models", "mountPath": "/models", "readOnly": True}
     assert all(read_only in each["volumeMounts"] for each in (workers, job["containers"][0]))
+
+
+def test_only_the_overlay_asks_for_a_gpu_and_then_insists_on_it(folder, pods):
+    _, task_manager, job = (pod["spec"] for pod in pods)
+    workers = task_manager["containers"][1]
+    signs = {
+        "nvidia.com/gpu" in workers["resources"]["limits"],
+        "tolerations" in task_manager,
+        workers["image"].endswith(":cuda"),
+        "--device=cuda" in job["containers"][0]["args"],
+    }
+    assert signs == {folder.name == "kubernetes-gpu"}
 
 
 def test_the_deployed_command_lines_name_real_options(pods):
