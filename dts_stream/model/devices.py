@@ -32,14 +32,16 @@ def pick_device(name: str | None = None) -> torch.device:
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise DtsError(f"the device is {name!r}, but must be cpu, cuda or auto")
     if name != "cpu" and (fault := _cuda_fault(name)):
-        raise DtsError(f"the device {name} cannot be used: {fault}; choose cpu or auto")
+        raise DtsError(f"the device {name} cannot be used: {fault}; choose cpu to run without it")
     return torch.device(name)
 
 
 @cache
 def _cuda_fault(name: str) -> str | None:
     if not torch.cuda.is_available():
-        return f"torch {torch.__version__} finds no CUDA device"
+        if not (needs := torch.version.cuda):
+            return f"torch {torch.__version__} is built without CUDA"
+        return f"torch {torch.__version__} finds no CUDA device with a driver for CUDA {needs}"
     try:
         # It also loads CUDA's linear algebra, whose first call is not safe among threads.
         torch.linalg.cholesky(torch.ones(2, 1, 1, device=name))

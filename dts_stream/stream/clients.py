@@ -182,15 +182,15 @@ def check_topics(
 
 def _replicas(client: KafkaAdminClient) -> int:
     """For a new topic, or -1 for the cluster's default. A stock cluster's is a single replica."""
-    brokers = [each for each in client.describe_cluster()["brokers"] if not each.get("is_fenced")]
-    if (wanted := min(len(brokers), REPLICAS)) <= 1:
-        return -1
+    wanted = 0
     with suppress(KafkaError, KeyError, TypeError):  # few accounts may read a broker's settings
-        name = str(brokers[0]["broker_id"])
-        found = client.describe_configs([ConfigResource("broker", name)], config_filter="all")
-        if int(found["broker"][name]["default.replication.factor"]["value"]) > 1:
-            return -1  # someone chose it
-    return wanted
+        brokers = [b for b in client.describe_cluster()["brokers"] if not b.get("is_fenced")]
+        if (wanted := min(len(brokers), REPLICAS)) > 1:
+            name = str(brokers[0]["broker_id"])
+            found = client.describe_configs([ConfigResource("broker", name)], config_filter="all")
+            if int(found["broker"][name]["default.replication.factor"]["value"]) > 1:
+                return -1  # someone chose it
+    return wanted if wanted > 1 else -1
 
 
 _hush_lock, _propagated = threading.Lock(), list[bool]()

@@ -30,8 +30,6 @@ def prepare_input(config: Config, wait: threading.Event | None = None) -> None:
 
 def prepare_output(config: Config) -> None:
     output = config.output
-    if output.live_topic in (config.input.topic, output.topic, output.dead_letter_topic):
-        raise DtsError(f"the live topic {output.live_topic} has another use; give it its own")
     # The live topic may be compacted, as every row of it is followed by a final one.
     clients.check_topics(config.kafka, write=_written(config))
     with clients.explained(config.kafka), closing(clients.admin(config.kafka)) as admin:

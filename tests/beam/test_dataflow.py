@@ -27,6 +27,8 @@ GPU = "accelerator=type:nvidia-l4;count:1;install-nvidia-driver"
 OFFLINE = """
 import os, runpy, sys
 
+os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
+
 def refuse(*what, **_):
     print("tried to reach out:", what, file=sys.stderr, flush=True)
     os._exit(99)
@@ -60,6 +62,9 @@ def test_the_template_builds_a_streaming_gpu_job_offline(tmp_path):
     (tmp_path / "settings.toml").write_text(
         "[kafka]\nsecurity_protocol = 'SASL_SSL'\nca_file = 'gs://example/ca.pem'\n"
         "username = 'dts'\npassword = { secret_manager = 'projects/example/secrets/kafka' }\n"
+        "[input]\nformat = 'avro'\n[output]\nencoding = 'avro'\n"
+        "[registry]\nurl = 'https://registry.invalid'\nca_file = 'gs://example/ca.pem'\n"
+        "token = { env = 'ONLY_ON_WORKERS' }\n"
     )
     parameters = {
         "model": "gs://example/model",
@@ -106,7 +111,6 @@ def test_what_beam_would_look_up_online_is_refused(options, complaint):
         dataflow.prepare(PipelineOptions(given))
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 @pytest.mark.parametrize(
     "asked",
     [
@@ -115,11 +119,18 @@ def test_what_beam_would_look_up_online_is_refused(options, complaint):
         f"--resource_hints={GPU}",
     ],
 )
-def test_a_job_that_asked_for_a_gpu_fails_without_one(asked):
-    with (
-        pytest.raises(DtsError, match="the device cuda cannot be used"),
-        Launch("direct", [asked], endless=False).pipeline() as pipeline,
-    ):
+def test_asking_for_a_gpu_turns_auto_into_cuda(asked):
+    def device(chosen, *given):
+        config = load_config(model={"device": chosen})
+        return dataflow.on_its_gpu(config, PipelineOptions(given)).model.device
+
+    assert (device("auto", asked), device("cpu", asked), device("auto")) == ("cuda", "cpu", "auto")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_a_job_that_asked_for_a_gpu_fails_without_one():
+    launch = Launch("direct", [f"--dataflow_service_options=worker_{GPU}"], endless=False)
+    with pytest.raises(DtsError, match="device cuda cannot be used"), launch.pipeline() as pipeline:
         pipeline | beam.Create(messages("a", range(40))) | FillGaps()
 
 

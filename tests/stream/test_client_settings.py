@@ -110,14 +110,14 @@ def test_event_hubs_gets_its_limits_unasked():
 
 
 @pytest.mark.kafka
-def test_the_live_topic_is_created_may_be_compacted_and_has_no_other_use(topics):
+def test_the_live_topic_is_created_and_may_be_compacted(topics):
     topics = topics()
     config = topics.config(output={"live_topic": (live := f"live-{topics.input}")})
     prepare_output(config)
+    with topics.admin() as admin:
+        assert live in admin.list_topics()
     topics.remake(live, **{"cleanup.policy": "compact"})
     prepare_output(config)
-    with pytest.raises(DtsError, match="has another use"):
-        prepare_output(topics.config(output={"live_topic": topics.input}))
 
 
 @pytest.mark.kafka
