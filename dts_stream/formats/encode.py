@@ -10,7 +10,6 @@ from dts_stream.config.stream import OutputConfig
 from dts_stream.errors import DtsError
 from dts_stream.filling import FLAG_NAMES, Filled, Forecast
 from dts_stream.formats.codecs import JSON, Codec, codec_of, output_codec
-from dts_stream.formats.columns import ROW_FIELDS as ROW_FIELDS
 from dts_stream.formats.columns import SUFFIXES, channels_of, stems
 from dts_stream.formats.decode import Record
 from dts_stream.formats.shapes import WINDOW, Fields, Shape, is_window, row_shape
@@ -120,16 +119,13 @@ class Encoder(NamedTuple):
         cells = cells.reshape(*cells.shape[:2], len(named) * len(suffixes))
 
         def each() -> Iterator[Fields]:
-            firsts = ready.spans.start.tolist()
-            for heading, first, why, own in zip(
-                ready.headings, firsts, reasons, cells, strict=True
-            ):
+            windows = zip(ready.headings, ready.spans.start.tolist(), reasons, cells, strict=True)
+            for heading, first, why, own in windows:
                 for step, values in enumerate(own.tolist(), first):
                     time = self._time(step, heading)
-                    identity = _identity(heading, time, bool(why)).values()
-                    yield dict(
-                        zip(names, (*identity, time, self.model, why, *values), strict=False)
-                    )
+                    head = (*_identity(heading, time, bool(why)).values(), time, self.model, why)
+                    # The caller adds a live row's last two.
+                    yield dict(zip(names, (*head, *values), strict=not live))
 
         return shape, each()
 
