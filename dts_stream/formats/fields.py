@@ -23,7 +23,8 @@ from dts_stream.windows.readings import Fields
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*+)(\.[0-9]++)?([eE][-+]?[0-9]++)?")  # 0042 is a name
 _PLAIN_WORDS = {word: STATE_WORDS[word] for word in ("on", "off", "true", "false")}
-_NAME_CHARACTERS = 256
+_NAME_CHARACTERS, _MOST_VETTED = 256, 100_000
+_NUMBERS, _EXACT = (float, int), float(EXACT_INTEGERS)  # two floats compare quickest
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one alone, but no output could
 
 
@@ -45,6 +46,8 @@ class FieldReader:
         self._states = {name for name, each in config.channels.items() if each.kind == "state"}
         self._quality = lru_cache(4096)(lambda name: getter(source.quality_path(name)))
         self._rules = lru_cache(4096)(lambda name: ValueRules(source, [name]))
+        self._vetted: set[str] = set()  # names that have passed as they are
+        self._is_simple = not (source.fields or source.quality)
         self.inexact = False  # whether the last reading had an integer that a float would round
 
     def extras(self, document: Any, gaps: Counter[str]) -> Fields | None:
@@ -57,6 +60,8 @@ class FieldReader:
             fields = document["fields"] if self._metrics else document
             if fields.keys() <= self._skipped and not self._named:
                 return None
+            if self._is_simple and (plain := self._plain(fields)) is not None:
+                return plain
             cells = {name: find(fields) for name, find in self._named}
             if not self._only_named:
                 cells |= self._unnamed(fields)
@@ -64,10 +69,12 @@ class FieldReader:
             cells = {name: cell for name, cell in cells.items() if not _SURROGATE.search(name)}
         found = {}
         for name, cell in cells.items():
-            if type(cell) is float and -EXACT_INTEGERS < cell < EXACT_INTEGERS:
+            if type(cell) is float and -_EXACT < cell < _EXACT:
                 found[name] = cell
             elif (value := self._number(name, cell, gaps)) is not None:
                 found[name] = value
+        if len(self._vetted) < _MOST_VETTED:
+            self._vetted.update(found)
         return self._of_good_quality(found, document, gaps) if self._input.quality else found
 
     def apply_rules(self, extras: Sequence[Fields | None], gaps: Counter[str]) -> None:
@@ -81,6 +88,16 @@ class FieldReader:
             self._rules(name).apply(values, gaps)
             for row in np.flatnonzero(np.isnan(values)).tolist():
                 del each[row][name]
+
+    def _plain(self, fields: Mapping[str, Any]) -> Fields | None:
+        """A shortcut, for when all are ordinary numbers under names that have come before."""
+        found, vetted, skipped = {}, self._vetted, self._skipped
+        for name, cell in fields.items():
+            if name in vetted and type(cell) in _NUMBERS and -_EXACT < cell < _EXACT:
+                found[name] = float(cell)
+            elif cell is not None and name not in skipped:
+                return None
+        return found
 
     def _unnamed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         cells = {name: cell for name, cell in fields.items() if name not in self._skipped}

@@ -319,3 +319,19 @@ def test_the_shortcut_for_plain_json_changes_no_result(changes):
     slow._plain = None
     ours, theirs = quick.decode(records, NOW_MS), slow.decode(records, NOW_MS)
     assert (rows(ours), *ours[1:]) == (rows(theirs), *theirs[1:])
+
+
+_cells = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["on", "1", {"b": 1}])
+)
+
+
+@given(st.dictionaries(st.sampled_from(["a", "b", "a.b", "time2"]), _cells))
+def test_a_discovered_field_reads_the_same_once_its_name_is_known(fields):
+    def decode(decoder, cells):
+        found = decoder.decode([Record(json.dumps(message() | cells).encode())], NOW_MS)
+        return [list(each.items()) for each in found.readings.extras or ()], *found[1:]
+
+    new, used = (Decoder(load_config(), [], discover=True) for _ in range(2))
+    decode(used, dict.fromkeys(fields, 1.5))
+    assert decode(used, fields) == decode(new, fields)
