@@ -1,4 +1,4 @@
-"""A scikit-learn transformer. Needs the extra: `pip install 'dts-stream[sklearn]'`."""
+"""A scikit-learn transformer. Needs the extra: `pip install '.[sklearn]'` in the checkout."""
 
 from collections.abc import Mapping
 from pathlib import Path
