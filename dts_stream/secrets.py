@@ -28,9 +28,7 @@ def reveal(secret: str | Secret | None) -> str | None:
         value = _read(secret).decode()
     except UnicodeError:
         raise DtsError(f"the secret in {secret} is not UTF-8 text") from None
-    if not (value := value if secret.env else value.rstrip("\r\n")):
-        raise DtsError(f"the secret in {secret} is empty")
-    return value
+    return value if secret.env else value.rstrip("\r\n")
 
 
 def tls_context(
