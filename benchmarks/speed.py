@@ -87,14 +87,14 @@ def model_alone() -> dict[str, Any]:
     model, device = trained(CHANNELS), pick_device()
     rows = MILLION if device.type == "cuda" else 256_000
     ours, paper = fill_rate(model, rows), fill_rate(trained(CHANNELS, "paper"), 1024, repeats=1)
-    # On the CPU, and in a batch small enough to stay on this thread, where the counter sees it.
+    # On the CPU, in a batch that stays on this thread and with the library that the counter sees.
     counted = trained(CHANNELS, device="cpu")
     with FlopCounterMode(display=False) as counter:
-        fill_spans(counted, spans(model, 512), WINDOWS.max_gap)
+        fill_spans(counted, spans(model, 480), WINDOWS.max_gap)
     square = torch.randn(2048, 2048, device=device)
     peak = 2 * 2048**3 / seconds(lambda: float((square @ square)[0, 0]), 9)
     figures = {"device": str(device), "rows_per_s": ours, "paper": paper, "vs_paper": ours / paper}
-    figures["flop_per_row"], figures["peak_gflops"] = counter.get_total_flops() / 512, peak / 1e9
+    figures["flop_per_row"], figures["peak_gflops"] = counter.get_total_flops() / 480, peak / 1e9
     figures["half_missing_rows_per_s"] = fill_rate(model, rows // 4, missing=0.5)
     if importlib.util.find_spec("pypots"):
         figures["saits"] = saits_rate(rows // 2)

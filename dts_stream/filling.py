@@ -65,17 +65,30 @@ def layout_for(config: WindowConfig, info: ModelInfo) -> Layout:
     )
 
 
+def view_of(info: ModelInfo, spans: Spans) -> View:
+    """What the network is shown of these spans."""
+    layout = spans.layout
+    seen = slice(layout.context - layout.near(info.context).context, layout.due)
+    return View.of(spans.values, seen, info.columns, spans.before)
+
+
 def fill_spans(
-    model: "Imputer", spans: Spans, max_gap: MaxGap, parts: bool = False, horizon: int = 0
+    model: "Imputer",
+    spans: Spans,
+    max_gap: MaxGap,
+    parts: bool = False,
+    horizon: int = 0,
+    made: tuple[View, Estimate] | None = None,
 ) -> Filled:
     """Fill each window. The network sees only those with something to estimate, or to decompose.
 
     With a `horizon`, the result may hold forecasts that spare `forecast_spans` its own pass.
+    `made` is what `view_of` gives, and estimates at hand, which are completed in place.
     """
     layout, columns = spans.layout, model.info.columns
     near, limits = layout.near(model.info.context), np.broadcast_to(max_gap, len(columns))
-    seen = slice(layout.context - near.context, layout.due)
-    view, own = View.of(spans.values, seen, columns, spans.before), near.own
+    shape, own = (len(spans), layout.window, len(columns)), near.own
+    view, estimate = made or (view_of(model.info, spans), Estimate.blank(shape, parts, horizon))
     reach = max(own.start - LONG, 0)
     observed = ~np.isnan(view.values[:, reach : own.stop])
     present, known = (
@@ -83,7 +96,7 @@ def fill_spans(
         for cells in (observed, measured_within(observed, limits.clip(max=LONG)))
     )
     pieces = long_gaps.in_windows(model, spans, view.values, limits)
-    wanted, estimate = known & ~present, Estimate.blank(known.shape, parts, horizon)
+    wanted = known & ~present
     for piece in pieces:
         wanted[piece.cells], known[piece.cells] = False, True
 

@@ -4,6 +4,7 @@
     prior/               what is fitted in closed form
     sampling/            the noise schedule, the sampler and reconstruction guidance
     network/             the denoiser
+    live/                the nowcaster, for the newest step
     chain, guided, paper the two presets, on tensors
     screening, view      suspect measurements, and what the network is shown
     variograms, kriging  a long gap in closed form; `bridging` and `counters` add the kinds

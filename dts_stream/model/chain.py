@@ -13,9 +13,8 @@ from dts_stream.model.network.cells import describe
 from dts_stream.model.network.conditioning import condition
 from dts_stream.model.network.denoiser import Denoiser, Prediction
 from dts_stream.model.network.head import Quantiles
+from dts_stream.model.network.posterior import posterior
 from dts_stream.model.sampling import diffusion
-from dts_stream.model.sampling.guidance import PriorGuidance
-from dts_stream.model.span import LIVE, PAST
 from dts_stream.model.tensors import pick
 
 Noise = Callable[[], Tensor]
@@ -46,14 +45,9 @@ class Chain:
     ) -> None:
         prior, (unknowns, cells) = group.prior, capacity or (None, None)
         self.channels = group.channels
-        forecast = prior.forecast(frame.line)
-        innovations = prior.innovations((frame.core - forecast)[..., :LIVE])
-        sigma = denoiser.volatility(innovations, frame, group.adapter.volatility)
-        # Nobody asks about the steps before a series began, so they stay on the line, unsolved.
-        unborn = frame.before[..., PAST:].amax(1, keepdim=True) < 0
-        settled = frame.observed[..., PAST:] | unborn
-        self.guidance = PriorGuidance(prior.operators, sigma, settled[..., :LIVE], unknowns)
-        mean = forecast + self.guidance.guide(forecast, frame.core)
+        self.guidance, forecast, mean, settled = posterior(
+            frame, prior, denoiser.volatility, group.adapter.volatility, unknowns
+        )
         given = replace(condition(frame, prior, self.guidance, forecast, mean), mean=mean)
         self.denoiser, self.cells = denoiser, describe(given, wanted & ~settled, cells)
         self.encoding = denoiser.encode(given, self.cells, prior, group.adapter)

@@ -47,6 +47,10 @@ class Estimate:
         ahead = cls.blank((shape[0], horizon, shape[2])) if horizon else None
         return replace(estimate, ahead=ahead)
 
+    def take(self, rows: np.ndarray) -> "Estimate":
+        """A copy of these rows' bands and figures."""
+        return Estimate(self.bands[:, rows], self.strength[rows], self.residual[rows])
+
     def put(self, rows: np.ndarray | slice, other: "Estimate") -> None:
         """Overwrite these rows of the batch."""
         self.bands[:, rows] = other.bands

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dts_stream.model.folder import Shape
+from dts_stream.model.live.adapter import LiveAdapter
 from dts_stream.model.network.adapter import Adapter
 from dts_stream.model.network.cells import GAP_CLASSES, Cells
 from dts_stream.model.network.head import Quantiles
@@ -31,6 +32,7 @@ class Group(nn.Module):
     def __init__(self, shape: Shape, members: Sequence[int], prior: Prior) -> None:
         super().__init__()
         self.members, self.prior, self.adapter = list(members), prior, Adapter(shape, len(members))
+        self.live = LiveAdapter(len(members))
         self.register_buffer("channels", torch.tensor(members), persistent=False)
         self.register_buffer("shrinkage", torch.ones(len(members), GAP_CLASSES))
         self.register_buffer("conformal", torch.ones(len(members), GAP_CLASSES))

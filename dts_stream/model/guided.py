@@ -11,10 +11,13 @@ from dts_stream.model.chain import Capacity, Chain, Noise
 from dts_stream.model.folder import ModelInfo
 from dts_stream.model.frame import Frame
 from dts_stream.model.group import Group
+from dts_stream.model.live.cases import Cases
+from dts_stream.model.live.evidence import TARGETS
+from dts_stream.model.live.network import Nowcaster
 from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.prior import autoregression, statistics
 from dts_stream.model.prior.prior import Prior
-from dts_stream.model.span import AHEAD, CORE, FAR, MARGIN, SPAN, WINDOW
+from dts_stream.model.span import AHEAD, CORE, FAR, MARGIN, SHORT_CORE, SPAN, WINDOW
 
 
 @dataclass(frozen=True)
@@ -44,16 +47,21 @@ class GuidedModel(nn.Module):
     span, length, window, margin, ahead = SPAN, CORE, WINDOW, MARGIN, AHEAD
     horizons = (AHEAD, FAR)
 
-    def __init__(self, info: ModelInfo, denoiser: Denoiser | None = None) -> None:
+    def __init__(self, info: ModelInfo, networks: tuple[Denoiser, Nowcaster] | None = None) -> None:
         """A model that knows nothing of its channels, until their priors are fitted or loaded."""
         super().__init__()
         shape, steps = info.recipe.shape, info.recipe.steps
-        self.denoiser = denoiser or Denoiser(shape)
+        self.denoiser, self.nowcaster = networks or (Denoiser(shape), Nowcaster())
         self.groups = nn.ModuleList(
             Group(shape, members, Prior([statistics.blank(len(members), info.step_ms)]))
             for members in info.groups
         )
         self.levels = tuple(1 - step / steps for step in range(steps))
+
+    @property
+    def networks(self) -> tuple[Denoiser, Nowcaster]:
+        """All that serves any channels."""
+        return self.denoiser, self.nowcaster
 
     def each_group(self) -> list[Group]:
         return [group for group in self.groups if isinstance(group, Group)]
@@ -104,6 +112,37 @@ class GuidedModel(nn.Module):
                     pieces = torch.stack([frame.to_real(trend), frame.unit * season])
                     result.parts[:, :, members] = pieces[..., place]
         return results
+
+    @torch.inference_mode()
+    def nowcast(self, values: Tensor, start: Tensor, wanted: Tensor) -> Tensor:
+        """Bands (3, batch, channel, TARGETS) from the newest step, NaN where not `wanted`.
+
+        Each span has HISTORY steps up to that one, and AHEAD empty ones after it.
+        """
+        bands = values.new_full((3, wanted.numel(), TARGETS), torch.nan)
+        for group in self.each_group():
+            members = group.channels if len(self.groups) > 1 else slice(None)
+            # Of a wide series, often only a few groups have a gap.
+            rows = wanted[:, members].any(1).nonzero()[:, 0]
+            if not len(rows):
+                continue
+            own = values[:, members]
+            own = own if len(rows) == len(own) else own.index_select(0, rows)
+            frame = Frame.of(own, start[rows], group.prior, SHORT_CORE)
+            index = wanted[rows][:, members].flatten().nonzero()[:, 0]
+            evidence, waves, channel, failed = Cases.of(
+                frame, group, self.denoiser.volatility, index
+            )
+            made = group.live.calibrated(
+                self.nowcaster(evidence, group.live(waves, channel)), channel
+            )
+            last = (
+                frame.to_real(frame.line[..., -1:]).flatten()[index].masked_fill_(failed, torch.nan)
+            )
+            place = rows[index // len(group.members)] * wanted.shape[1] + group.channels[channel]
+            made = torch.addcmul(last[:, None], made.double(), frame.unit.flatten()[index, None])
+            bands.index_copy_(1, place, made)
+        return bands.unflatten(1, wanted.shape)
 
     def draw(self, values: Tensor, start: Tensor, place: slice, noises: Sequence[Noise]) -> Tensor:
         """For each noise, a joint sample of this place: (noise, batch, channel, time)."""

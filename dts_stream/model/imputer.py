@@ -30,9 +30,12 @@ from dts_stream.model.estimate import Estimate
 from dts_stream.model.folder import BASE, ModelInfo, Reader
 from dts_stream.model.group import MOST_CHANNELS
 from dts_stream.model.guided import GuidedModel
+from dts_stream.model.live.network import Nowcaster
 from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.paper import PaperModel
+from dts_stream.model.products import GRAIN
 from dts_stream.model.sampling.diffusion import white
+from dts_stream.model.span import AHEAD, HISTORY
 from dts_stream.model.variograms import Variograms
 from dts_stream.windows.batch import cut
 
@@ -59,10 +62,10 @@ def _assemble(
 
 
 @lru_cache(_RESIDENT)
-def _bind(denoiser: Denoiser, info: ModelInfo) -> "Imputer":
-    device = next(denoiser.parameters()).device
+def _bind(networks: tuple[Denoiser, Nowcaster], info: ModelInfo) -> "Imputer":
+    device = next(networks[0].parameters()).device
     with cores(device):
-        model = GuidedModel(info, denoiser).to(device)
+        model = GuidedModel(info, networks).to(device)
         model.prepare()
     return Imputer(info, model)
 
@@ -107,7 +110,7 @@ class Imputer:
         if not isinstance(self.model, GuidedModel):
             raise DtsError("a model of the paper preset serves only the channels it was trained on")
         return _bind(
-            self.model.denoiser, self.info.blank(channels, step_ms, kinds or {}, MOST_CHANNELS)
+            self.model.networks, self.info.blank(channels, step_ms, kinds or {}, MOST_CHANNELS)
         )
 
     def save(self, path: str | Path) -> None:
@@ -171,6 +174,32 @@ class Imputer:
                 straight = np.concatenate([straight[:, -self.model.span :], tile.value], axis=1)
         return self._finish_forecast(tiles, history, horizon)
 
+    def nowcast(
+        self, values: np.ndarray, start: np.ndarray, wanted: np.ndarray, horizon: int
+    ) -> Estimate:
+        """Estimate the last step of `values`, which is `start`, and up to AHEAD steps after it.
+
+        Only the channels `wanted` (batch, channel) have estimates. A paper model has none.
+        """
+        model, (count, length, channels) = self.model, values.shape
+        if not isinstance(model, GuidedModel):
+            return Estimate.blank((count, 1, channels), horizon=horizon)
+        spans = cut(kinds.straighten(values, self.info.columns), length - HISTORY, length)
+        now, ahead = (Estimate.empty((count, steps, channels)) for steps in (1, horizon))
+
+        def work(rows: slice) -> None:
+            first = torch.tensor(start[rows] - (HISTORY - 1), device=self.device)
+            asked = torch.tensor(wanted[rows], device=self.device)
+            made = model.nowcast(self._upload(spans[rows], HISTORY + AHEAD), first, asked)
+            bands = made.mT.cpu().numpy()
+            now.bands[:, rows], ahead.bands[:, rows] = bands[:, :, :1], bands[:, :, 1 : 1 + horizon]
+
+        self._in_chunks(count, work)
+        now = self._finish([now], values, slice(length - 1, length))
+        return (
+            replace(now, ahead=self._finish_forecast([ahead], values, horizon)) if horizon else now
+        )
+
     def paths(self, values: np.ndarray, start: np.ndarray, own: slice, count: int) -> np.ndarray:
         """Joint samples of `values[:, own]`, (batch, count, time, channel)."""
         straight = kinds.straighten(values, self.info.columns)
@@ -209,7 +238,8 @@ class Imputer:
 
     def _in_chunks(self, count: int, work: Callable[[slice], None]) -> None:
         widest = max(map(len, self.info.groups))
-        in_chunks(self.device, count, chunk_size(self.device, count, widest), work)
+        size = chunk_size(self.device, count, widest)
+        in_chunks(self.device, count, size + -size % GRAIN if size > GRAIN else size, work)
 
     def _weights(self) -> bytes:
         state = self.model.state_dict()
@@ -237,10 +267,15 @@ class Imputer:
         """
         lead = self.model.span - self.model.length + place.start
         spans = cut(values, at - lead, at - lead + self.model.span - self.model.ahead)
-        given = torch.from_numpy(np.require(spans, np.float64, "W")).to(self.device).mT
-        batch = given.new_empty(*given.shape[:2], self.model.span)
-        batch[..., : given.shape[2]], batch[..., given.shape[2] :] = given, torch.nan
+        batch = self._upload(spans, self.model.span)
         return spans, batch, torch.tensor(start - lead, device=self.device)
+
+    def _upload(self, spans: np.ndarray, length: int) -> torch.Tensor:
+        """(batch, channel, time) on the device, with empty steps added up to this length."""
+        given = torch.from_numpy(np.require(spans, np.float64, "W")).to(self.device).mT
+        batch = given.new_empty(*given.shape[:2], length)
+        batch[..., : given.shape[2]], batch[..., given.shape[2] :] = given, torch.nan
+        return batch
 
     def _noise(self, spans: np.ndarray, number: int = 0) -> Noise:
         """Seeded by the model and each span's own values, so neighbours and retries change none."""

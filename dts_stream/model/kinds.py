@@ -71,6 +71,7 @@ def constrain(
             start = channel.min or 0.0
             guess[:] = guess.clip(guess[0] - channel.period / 2, guess[0] + channel.period / 2)
             guess -= (guess[0] - start) // channel.period * channel.period
+            guess -= (guess[0] >= start + channel.period) * channel.period  # by rounding
             continue
         if channel.kind == "held":  # its values are held already, so only the future is in doubt
             guess[0] = column[:, -1:] if forecast else column[:, own]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_BLOCK = 36  # rows of the largest matrix that is better not halved
+
 
 def pick(signal: Tensor, index: Tensor) -> Tensor:
     """`signal.take(index)`, three times as fast."""
@@ -24,8 +26,11 @@ def positions(marked: Tensor, size: int) -> Tensor:
 def inverse_root(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """R with R'R the inverse of each positive definite matrix, and which ones were not that.
 
-    The root of a failed one is zero.
+    Only the lower triangle is read. The root of a failed one is of no use.
     """
+    if matrices.is_cpu and matrices.shape[-1] > 2 * _BLOCK:
+        root = torch.zeros_like(matrices)
+        return root, _by_halves(matrices, root)
     factor, failed = torch.linalg.cholesky_ex(matrices)
     identity = torch.eye(matrices.shape[-1], device=matrices.device).expand_as(matrices)
     root = torch.linalg.solve_triangular(factor, identity, upper=False, left=False)
@@ -33,9 +38,15 @@ def inverse_root(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return root.masked_fill_(failed[:, None, None], 0), failed
 
 
-def transform(rows: Tensor, operators: Tensor) -> Tensor:
-    """`rows @ operator`, where the batch is shared evenly, in order, among the operators."""
-    if len(operators) == 1:
-        return rows @ operators[0]
-    product = rows.reshape(len(operators), -1, rows.shape[-1]) @ operators
-    return product.view(*rows.shape[:-1], -1)
+def _by_halves(matrices: Tensor, root: Tensor) -> Tensor:
+    """`inverse_root` into `root`, by Schur complements. Its products outrun LAPACK's solves."""
+    if matrices.shape[-1] <= _BLOCK:
+        root[:], failed = inverse_root(matrices)
+        return failed
+    head, tail = slice(matrices.shape[-1] // 2), slice(matrices.shape[-1] // 2, None)
+    first, second = root[:, head, head], root[:, tail, tail]
+    failed = _by_halves(matrices[:, head, head], first)
+    factor = matrices[:, tail, head] @ first.mT
+    failed |= _by_halves(matrices[:, tail, tail].baddbmm(factor, factor.mT, alpha=-1), second)
+    root[:, tail, head] -= second @ (factor @ first)
+    return failed

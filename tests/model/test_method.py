@@ -49,7 +49,7 @@ def gaussian():
 
 @pytest.mark.parametrize("unknowns", [20, 2])
 def test_prior_guidance_is_the_gaussian_conditional(gaussian, monkeypatch, unknowns):
-    monkeypatch.setattr("dts_stream.model.sampling.unknowns._UNKNOWNS_A_SLAB", unknowns)
+    monkeypatch.setattr("dts_stream.model.sampling.unknowns._UNKNOWNS_A_BLOCK", unknowns)
     operators, sigma, observed, covariance = gaussian
     seen = observed.flatten()
     gain = covariance[:, seen] @ covariance[seen][:, seen].inverse()

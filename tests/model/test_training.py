@@ -54,6 +54,7 @@ def test_with_no_budget_the_network_stays_the_pretrained_one():
 
 def test_fine_tuning_that_harms_is_thrown_away(monkeypatch):
     monkeypatch.setattr("dts_stream.model.training.fine_tuning._RATE", 1.0)
+    monkeypatch.setattr("dts_stream.model.training.live_tuning._RATE", 1.0)
     history = plant.simulate(1000)
     assert fit(history, 10).info == fit(history).info
 

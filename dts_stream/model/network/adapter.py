@@ -9,6 +9,7 @@ from dts_stream.model.prior.prior import Prior
 from dts_stream.model.prior.seasons import HARMONICS
 
 _CLOCK = (1, 7, 14)  # harmonics of the week
+CLOCK_WAVES = 2 * len(_CLOCK)
 
 
 class Adapter(nn.Module):
@@ -20,12 +21,12 @@ class Adapter(nn.Module):
         self.identity = nn.Parameter(torch.zeros(channels, shape.width + shape.hidden))
         self.volatility = nn.Parameter(torch.zeros(volatility.HIDDEN, channels))
         self.links = nn.Parameter(torch.zeros(channels, channels))
-        self.clock = nn.Parameter(torch.zeros(2 * len(_CLOCK), shape.width))
+        self.clock = nn.Parameter(torch.zeros(CLOCK_WAVES, shape.width))
         self.register_buffer("harmonics", torch.tensor(_CLOCK), False)
         self.register_buffer("places", torch.tensor([*map(HARMONICS.index, _CLOCK)]), False)
 
-    def time_of_week(self, prior: Prior, steps: Tensor) -> Tensor:
-        """A vector for each step (batch, token), from the cycles that the history shows."""
+    def waves(self, prior: Prior, steps: Tensor) -> Tensor:
+        """At each step (batch, token), those of the cycles that the history shows."""
         enough = (prior.profile[:, :, self.places] != 0).flatten(0, 1).any(0).any(-1)
         angle = prior.week_angle(steps)[..., None] * self.harmonics
-        return torch.cat([angle.sin() * enough, angle.cos() * enough], -1) @ self.clock
+        return torch.cat([angle.sin() * enough, angle.cos() * enough], -1)

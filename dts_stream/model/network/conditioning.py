@@ -8,9 +8,10 @@ from torch import Tensor
 from dts_stream.model.frame import Frame
 from dts_stream.model.prior.prior import Prior
 from dts_stream.model.prior.ties import find_ties
+from dts_stream.model.products import transform
 from dts_stream.model.sampling.guidance import PriorGuidance
 from dts_stream.model.span import LIVE, PAST
-from dts_stream.model.tensors import squash, transform
+from dts_stream.model.tensors import squash
 
 COVARIATES = 4
 TRAITS = 38

@@ -19,6 +19,7 @@ from dts_stream.model.network.synthesis import Parts
 from dts_stream.model.network.transformer import Transformer
 from dts_stream.model.network.volatility import Volatility
 from dts_stream.model.prior.prior import Prior
+from dts_stream.model.products import Dense
 from dts_stream.model.sampling.guidance import PriorGuidance
 from dts_stream.model.span import AHEAD, CORE, PAST
 from dts_stream.model.tensors import pick, squash
@@ -50,16 +51,16 @@ class Denoiser(nn.Module):
         width, hidden = self.sizes
         self.volatility = Volatility()
         self.read_traits = nn.Sequential(
-            nn.Linear(TRAITS, hidden), nn.ReLU(), nn.Linear(hidden, width + hidden)
+            Dense(TRAITS, hidden), nn.ReLU(), Dense(hidden, width + hidden)
         )
-        self.read_past = nn.Linear(2 * _PAST_PATCH, width)
-        self.read_core = nn.Linear(_CORE_SIGNALS * self.patch, width)
-        self.read_state = nn.Linear(self.patch, width, bias=False)
+        self.read_past = Dense(2 * _PAST_PATCH, width)
+        self.read_core = Dense(_CORE_SIGNALS * self.patch, width)
+        self.read_state = Dense(self.patch, width, bias=False)
         self.transformer = Transformer(shape, 1, PAST // _PAST_PATCH + CORE // self.patch)
-        self.share = nn.Linear(width, width, bias=False)
-        self.to_head = nn.Linear(width, hidden)
-        self.level_to_head = nn.Linear(width, hidden, bias=False)
-        self.to_details = nn.Linear(width, DETAILS * self.patch)
+        self.share = Dense(width, width, bias=False)
+        self.to_head = Dense(width, hidden)
+        self.level_to_head = Dense(width, hidden, bias=False)
+        self.to_details = Dense(width, DETAILS * self.patch)
         for parameter in self.to_details.parameters():
             parameter.data *= 0.05
         self.head = ResidualHead(hidden)
@@ -70,7 +71,7 @@ class Denoiser(nn.Module):
         middles = torch.arange(
             PAST + self.patch // 2, PAST + CORE, self.patch, device=traits.device
         )
-        when = adapter.time_of_week(prior, frame.start[:, None] + middles)
+        when = adapter.waves(prior, frame.start[:, None] + middles) @ adapter.clock
         past, core = self._patches(given)
         tokens = torch.cat([self.read_past(past), self.read_core(core) + when[:, None]], 2)
         tokens = tokens.add_(traits[:, :, None]).flatten(0, 1)
@@ -78,7 +79,7 @@ class Denoiser(nn.Module):
         memory = self.transformer.encode(tokens, self.transformer.embed_level(tokens.new_zeros(1)))
         own = memory[:, -len(middles) :].contiguous()
         heard = (given.neighbours + adapter.links) @ own.view(*traits.shape[:2], -1)
-        tokens = self.share(heard.view_as(own)).add_(own)
+        tokens = self.share(heard.view_as(own), onto=own)
         return Encoding(given, cells, memory, tokens, context.flatten(0, 1)[:, None])
 
     def forward(

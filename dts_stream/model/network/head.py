@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dts_stream.model.network.cells import ANCHORS, CANDIDATES, FEATURES, Cells
+from dts_stream.model.products import Dense, affine
 from dts_stream.model.tensors import squash
 
 DETAILS = 2  # numbers that the decoder gives for each cell
@@ -33,10 +34,10 @@ class ResidualHead(nn.Module):
 
     def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.read = nn.Linear(2 * _BLENDED + ANCHORS + FEATURES + DETAILS, hidden, bias=False)
-        self.read_noisy = nn.Linear(NOISY, hidden, bias=False)
-        self.gate = nn.Linear(hidden, hidden)
-        self.answer = nn.Linear(hidden, _BLENDED + 5 + 2 * ANCHORS)
+        self.read = Dense(2 * _BLENDED + ANCHORS + FEATURES + DETAILS, hidden, bias=False)
+        self.read_noisy = Dense(NOISY, hidden, bias=False)
+        self.gate = Dense(hidden, hidden)
+        self.answer = Dense(hidden, _BLENDED + 5 + 2 * ANCHORS)
         for parameter in self.answer.parameters():
             parameter.data *= 0.05
         self.register_buffer("shut", torch.tensor(_SHUT)[:, None], False)
@@ -77,7 +78,7 @@ class ResidualHead(nn.Module):
         """(output, cell)."""
         size, answers = _TILE if inputs.is_cpu else max(len(token), 1), []
         for columns, rows in zip(inputs.split(size, 1), token.split(size), strict=True):
-            hidden = context.index_select(0, rows).addmm_(columns.T, weight.T).relu_()
-            hidden = hidden.addcmul(hidden, self.gate(hidden).clamp(-3, 3))
+            hidden = affine(columns.T, weight, None, True, context.index_select(0, rows))
+            hidden = hidden.addcmul(hidden, self.gate(hidden).clamp_(-3, 3))
             answers.append(self.answer.bias[:, None].addmm(self.answer.weight, hidden.T))
         return torch.cat(answers, 1)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dts_stream.model.folder import Shape
 from dts_stream.model.network.synthesis import Parts, season_of, trend_of
+from dts_stream.model.products import Dense
 
 
 def _norm(tokens: Tensor) -> Tensor:
@@ -25,23 +26,23 @@ class _Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.out = nn.Linear(width, width), nn.Linear(width, width)
+        self.query, self.out = Dense(width, width), Dense(width, width)
         # With one head, `query` and `out` can stand for these too.
-        self.key_value = nn.Linear(width, 2 * width) if heads > 1 else None
+        self.key_value = Dense(width, 2 * width) if heads > 1 else None
 
-    def forward(self, tokens: Tensor, source: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, source: Tensor, onto: Tensor) -> Tensor:
         if self.key_value is None:
-            return self.out(_attend(self.query(tokens), source, source))
+            return self.out(_attend(self.query(tokens), source, source), onto=onto)
         query, key, value = (
             part.unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for part in (self.query(tokens), *self.key_value(source).chunk(2, -1))
         )
-        return self.out(_attend(query, key, value).transpose(1, 2).flatten(2))
+        return self.out(_attend(query, key, value).transpose(1, 2).flatten(2), onto=onto)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     # Softmax written out: torch's own is ten times slower on rows this short.
-    weights = (query @ key.mT).mul_(query.shape[-1] ** -0.5).clamp(-30, 30).exp_()
+    weights = (query @ key.mT).mul_(query.shape[-1] ** -0.5).clamp_(-30, 30).exp_()
     return weights / weights.sum(-1, keepdim=True) @ value
 
 
@@ -51,21 +52,22 @@ class _Block(nn.Module):
     def __init__(self, shape: Shape, decoder: bool) -> None:
         super().__init__()
         width, hidden = shape.width, shape.width * shape.expand
-        self.adapt = nn.Linear(width, 2 * width)
+        self.adapt = Dense(width, 2 * width)
         nn.init.zeros_(self.adapt.weight)
         nn.init.zeros_(self.adapt.bias)
         self.attend = _Attention(width, shape.heads)
         self.recall = _Attention(width, shape.heads) if decoder else None
         activation = nn.SiLU() if shape.activation == "silu" else _SquaredReLU()
-        self.mlp = nn.Sequential(nn.Linear(width, hidden), activation, nn.Linear(hidden, width))
+        self.mlp = nn.Sequential(Dense(width, hidden), activation, Dense(hidden, width))
 
     def forward(self, tokens: Tensor, level: Tensor, memory: Tensor | None = None) -> Tensor:
         gain, shift = self.adapt(level)[:, None].chunk(2, -1)  # adaptive layer norm
         normed = torch.addcmul(shift, _norm(tokens), 1 + gain)
-        tokens = self.attend(normed, normed).add_(tokens)
+        tokens = self.attend(normed, normed, tokens)
         if self.recall is not None:
-            tokens = self.recall(_norm(tokens), memory).add_(tokens)
-        return self.mlp(_norm(tokens)).add_(tokens)
+            tokens = self.recall(_norm(tokens), memory, tokens)
+        widen, activation, narrow = self.mlp
+        return narrow(activation(widen(_norm(tokens))), onto=tokens)
 
 
 class Transformer(nn.Module):
@@ -74,13 +76,13 @@ class Transformer(nn.Module):
         width, self.patch = shape.width, shape.patch
         self.source_position = nn.Parameter(0.1 * torch.randn(source_tokens, width))
         self.position = nn.Parameter(0.1 * torch.randn(shape.length // shape.patch, width))
-        self.level = nn.Sequential(nn.Linear(32, width), nn.SiLU())
+        self.level = nn.Sequential(Dense(32, width), nn.SiLU())
         self.encoder = nn.ModuleList(_Block(shape, False) for _ in range(shape.encoder_blocks))
         self.decoder = nn.ModuleList(_Block(shape, True) for _ in range(shape.decoder_blocks))
         self.synthesis = nn.ModuleList(
-            nn.Linear(width, 2 * outputs * shape.patch) for _ in range(shape.decoder_blocks)
+            Dense(width, 2 * outputs * shape.patch) for _ in range(shape.decoder_blocks)
         )
-        self.remainder = nn.Linear(width, outputs * shape.patch)
+        self.remainder = Dense(width, outputs * shape.patch)
         for parameter in (*self.synthesis.parameters(), *self.remainder.parameters()):
             parameter.data *= 0.02
 

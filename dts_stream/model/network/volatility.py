@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dts_stream.model.frame import Frame
-from dts_stream.model.span import AHEAD, LIVE, PAST
+from dts_stream.model.span import AHEAD, LIVE
 
 HIDDEN = 12
 _FEATURES = 10
@@ -31,22 +31,23 @@ class Volatility(nn.Module):
         self.out = nn.Parameter(torch.zeros(1, HIDDEN + _FEATURES))
 
     def forward(self, innovations: Tensor, frame: Frame, identity: Tensor) -> Tensor:
-        """From the straight line's innovations over the LIVE steps, to sizes over the core.
+        """From the straight line's innovations over the core's live steps, to sizes over all.
 
         `identity` (HIDDEN, channel) is what fine-tuning has learned of each channel.
         """
+        past, steps = frame.past, innovations.shape[-1]
         with torch.no_grad():
-            seen = frame.seen[..., :LIVE]
-            measured = seen * frame.observed[..., PAST - 1 : PAST + LIVE - 1].view(torch.uint8)
+            seen, kernels = frame.seen[..., :steps], self.kernels[:, :steps, :steps]
+            measured = seen * frame.observed[..., past - 1 : past + steps - 1].view(torch.uint8)
             size, weight = innovations.abs() + _FLOOR, measured + _UNMEASURED
-            pair = torch.stack([size * weight, weight]).view(1, -1, LIVE).expand(3, -1, -1)
-            total, count = (pair @ self.kernels).view(3, 2, *size.shape).unbind(1)
+            pair = torch.stack([size * weight, weight]).view(1, -1, steps).expand(3, -1, -1)
+            total, count = (pair @ kernels).view(3, 2, *size.shape).unbind(1)
             # The logarithms of the mean size around each cell, before it and after it.
             wide, before, after = (total + 2e-3 * _FLOOR).div_(count + 1e-3).log_()
             own = size.log_() - wide
             crowd = own.mean(1, keepdim=True).expand_as(own)
             overall = wide.mean(1, keepdim=True).expand_as(own)
-            change = frame.travel[..., PAST - 1 : PAST + LIVE].diff().div_(frame.volatility)
+            change = frame.travel[..., past - 1 : past + steps].diff().div_(frame.volatility)
             features = [wide, before - wide, after - wide, own, own * measured, crowd, overall]
             features += [measured, seen, change.add_(_FLOOR).log_()]
             inputs = torch.stack(features).clamp_(-5, 5).flatten(1)

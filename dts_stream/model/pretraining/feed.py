@@ -20,7 +20,7 @@ from dts_stream.model.span import CORE, SPAN
 from dts_stream.model.training import masks
 from dts_stream.model.training.objective import Batch
 
-_CHANNELS = (1, 2, 3, 4, 4, 5, 6, 7, 8, 10, 10, 12)
+CHANNELS = (1, 2, 3, 4, 4, 5, 6, 7, 8, 10, 10, 12)
 _USES = 12  # batches from each bundle, by when they have covered its rows a few times
 _HELD = 16  # bundles that take turns
 
@@ -89,6 +89,6 @@ def _begin(corpus: list[Table]) -> None:
 
 def _make(rng: np.random.Generator, count: int) -> list[Any]:
     """Tasks with arrays for tensors, each of which would take a file descriptor to pass on."""
-    channels = int(rng.choice(_CHANNELS))
+    channels = int(rng.choice(CHANNELS))
     drawn = (tasks.draw(rng, _corpus, channels) for _ in range(count))
     return [([field.numpy() for field in task.prior], *task[1:]) for task in drawn]

@@ -23,6 +23,7 @@ from dts_stream.model.imputer import Imputer
 from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.pretraining import tasks
 from dts_stream.model.pretraining.feed import Bundle, Feed
+from dts_stream.model.pretraining.nowcaster import pretrain_nowcaster
 from dts_stream.model.pretraining.tasks import Table
 from dts_stream.model.span import LEAD, PAST
 from dts_stream.model.training import objective
@@ -44,6 +45,7 @@ _ROWS_A_TASK = 128  # spans times channels, in one batch
 _DECAY, _WARM_UP, _FORGETTING = 0.02, 100, 0.005
 _COOLING = 0.6  # the last share of the time, over which the rate falls to nothing
 _SAVE_S = 60.0
+_NOWCASTER, _LONGEST_NOWCASTER_S = 0.25, 1200.0  # its time, as a share of the denoiser's
 _HISTORIES = {"no history": 0, "256 rows": 256, "all rows": 1 << 30}
 _VALIDATION_ROWS = 1024
 
@@ -57,7 +59,10 @@ def pretrain(
     seed: int = 0,
     stop_s: float = np.inf,
 ) -> Imputer:
-    """Train until `budget_s` is spent, over this call and earlier ones, or for `stop_s` now."""
+    """Train until `budget_s` is spent, over this call and earlier ones, or for `stop_s` now.
+
+    That is the denoiser's time. The nowcaster is then trained anew, and has no checkpoint.
+    """
     shape, pace = Shape(), _PACES[device.type]
     info = ModelInfo(step_ms=0, context=PAST + LEAD, columns=(), groups=(), recipe=Recipe())
     with seeded(seed):
@@ -65,7 +70,7 @@ def pretrain(
     weights = dict(denoiser.named_parameters())
     optimiser = Optimiser(weights, hidden_matrices(weights), _DECAY)
     step, spent = _restore(optimiser, checkpoint) if checkpoint.exists() else (0, 0.0)
-    for weight, averaged in zip(average.parameters(), optimiser.average, strict=True):
+    for weight, averaged in zip(average.denoiser.parameters(), optimiser.average, strict=True):
         weight.data = averaged
 
     def gradient(job: tuple[Bundle, int, bool]) -> tuple[Tensor, Tensor]:
@@ -97,6 +102,7 @@ def pretrain(
             scores = (f"{name} {_score(average, some)}" for name, some in checks.items() if some)
             figures = "; ".join([f"loss {torch.stack(losses).nanmedian():.3f}", *scores])
             log.info("step %d, %.0f s: %s", step, spent, figures)
+    pretrain_nowcaster(average, corpus, min(_NOWCASTER * spent, _LONGEST_NOWCASTER_S), feed.rng)
     return Imputer(msgspec.structs.replace(info, training_steps=step), average)
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from dts_stream.model.prior import autoregression, seasons
 from dts_stream.model.prior.autoregression import Operators, by_channel, by_time
 from dts_stream.model.prior.statistics import Statistics
-from dts_stream.model.span import CORE, PAST
-from dts_stream.model.tensors import transform
+from dts_stream.model.products import transform
+from dts_stream.model.span import CORE, SHORT_CORE
 
 
 class Prior(nn.Module):
@@ -33,6 +33,7 @@ class Prior(nn.Module):
     whiten: Tensor
     colour: Tensor
     ahead: Tensor
+    short_whiten: Tensor  # a corner of `whiten`, kept whole since its rows are gathered
     correlation: Tensor  # (prior, channel, channel) of the changes that the past cannot foretell
     waves: Tensor
     lag: Tensor
@@ -44,10 +45,13 @@ class Prior(nn.Module):
         self.harmonics: Tensor
         self.register_buffer("harmonics", torch.tensor(seasons.HARMONICS), persistent=False)
 
-    def prepare(self) -> None:
+    def prepare(self, steps: int = CORE) -> None:
+        """For cores of up to so many steps."""
+        operators, short = autoregression.unroll(self.taps, steps), SHORT_CORE * self.taps.shape[1]
         mix = self.taps[..., 0].double().inverse()
         mix = mix / mix.norm(dim=-1, keepdim=True)
-        derived = autoregression.unroll(self.taps, CORE)._asdict() | {
+        derived = operators._asdict() | {
+            "short_whiten": operators.whiten[:, :short, :short].contiguous(),
             "correlation": (mix @ mix.mT).float(),
             "waves": seasons.waves(self.step_ms),
             "lag": torch.stack([seasons.seasonal_lag(ms) for ms in self.step_ms.tolist()]),
@@ -55,19 +59,22 @@ class Prior(nn.Module):
         for name, tensor in derived.items():
             self.register_buffer(name, tensor.to(self.taps.device), persistent=False)
 
-    @property
-    def operators(self) -> Operators:
-        return Operators(self.whiten, self.colour, self.ahead)
+    def operators(self, steps: int = CORE) -> Operators:
+        """Over a core of so many steps."""
+        cells = steps * self.taps.shape[1]
+        whiten = self.short_whiten if steps == SHORT_CORE else self.whiten
+        square = whiten[:, :cells, :cells], self.colour[:, :cells, :cells]
+        return Operators(*square, self.ahead[..., :cells])
 
     def each(self, field: Tensor, batch: int) -> Tensor:
         """One of the buffers, for each span of a batch."""
         return field[:, None].expand(-1, batch // len(field), *field.shape[1:]).flatten(0, 1)
 
-    def forecast(self, line: Tensor) -> Tensor:
-        """The mean over the core, given the line before it."""
-        last = line[..., PAST - 1 : PAST]
-        past = by_time(line[..., PAST - autoregression.LAGS - 1 : PAST] - last)
-        return by_channel(transform(past, self.ahead), line.shape[1]).add_(last)
+    def forecast(self, before: Tensor, steps: int) -> Tensor:
+        """The mean over a core of so many steps, given the line before it."""
+        last = before[..., -1:]
+        past = by_time(before[..., -autoregression.LAGS - 1 :] - last)
+        return by_channel(transform(past, self.operators(steps).ahead), before.shape[1]).add_(last)
 
     def innovations(self, departure: Tensor) -> Tensor:
         """Those of a departure from that mean, over the core's first steps."""

@@ -1,5 +1,6 @@
 """Ties between channels, read from each span itself. They need no history, and follow drift."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ _RIDGE, _RIDGE_ROWS = 0.002, 0.5  # the second is in imagined rows with no tie
 
 
 class Ties(NamedTuple):
-    """A regression of each channel's changes on the others', for each of the LAGS."""
+    """A regression of each channel's changes on the others', for each lag."""
 
     slopes: Tensor  # (lag, batch, channel, other)
     unexplained: Tensor  # (lag, batch, channel) the share of the variance
@@ -24,17 +25,25 @@ class Ties(NamedTuple):
     correlation: Tensor  # (batch, channel, other) at the last lag; zero on the diagonal
 
 
-def find_ties(values: Tensor, observed: Tensor) -> Ties:
-    """`values` (batch, channel, time) change by about 1 a step, and are filled where not seen."""
+def find_ties(
+    values: Tensor, observed: Tensor, lags: tuple[int, ...] = LAGS, trust: Tensor | None = None
+) -> Ties:
+    """`values` (batch, channel, time) change by about 1 a step, and are filled where not seen.
+
+    `trust` (batch, time) is a further weight on each step.
+    """
     channels, length = values.shape[1:]
     identity = torch.eye(channels, device=values.device)
     age = torch.arange(length - 1, -1, -1, device=values.device) / _MEMORY
     seen = observed.view(torch.uint8)
     grams, rows = [], []
-    for lag in LAGS:
+    for lag in lags:
         changes = values[..., lag:] - values[..., :-lag]
-        whole = (seen[..., lag:] * seen[..., :-lag]).float().sum(1)
-        weight = (_GAP_WEIGHT ** (channels - whole) * (-age[lag:]).exp()) * (whole > 0)
+        whole = (seen[..., lag:] & seen[..., :-lag]).sum(1, dtype=torch.uint8).float()
+        weight = ((channels - whole) * math.log(_GAP_WEIGHT) - age[lag:]).exp_() * whole.clamp(
+            max=1
+        )
+        weight = weight if trust is None else weight * trust[:, lag:]
         weight = weight / (weight.sum(1, keepdim=True) + 1e-30)
         rows.append(1 / (weight.square().sum(1) + 1 / length))
         # As in least absolute error, so that one event does not decide the ties.

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dts_stream.model.prior.autoregression import Operators, by_channel, by_time
+from dts_stream.model.products import transform
 from dts_stream.model.sampling.diffusion import add_noise
 from dts_stream.model.sampling.unknowns import Unknowns
-from dts_stream.model.tensors import transform
 
 
 class PriorGuidance:

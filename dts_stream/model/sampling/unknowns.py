@@ -3,6 +3,7 @@
 Tensors are rows, (window, cell), in the order of `autoregression.by_time`.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,12 +16,14 @@ from dts_stream.model.tensors import inverse_root, positions
 
 _JITTER = 1e-5  # keeps the factorisation of a very smooth prior sound in float32
 _ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 28}  # of one batched product: a CPU's cache, or 1 GB
-_UNKNOWNS_A_SLAB, _MOST_SLABS = 20, 5
+_UNKNOWNS_A_BLOCK, _MOST_BLOCKS = 16, 6
+_WORTH_A_BATCH = 20_000  # entries of padding that cost as much as one more batch does
 
 
 class _System(NamedTuple):
     cells: Tensor  # (window, unknown), as positions in the flattened rows
     root: Tensor  # (window, unknown, unknown): R with R'R the covariance; zero for padding
+    variance: Tensor  # (window, unknown)
 
 
 class Unknowns:
@@ -45,64 +48,77 @@ class Unknowns:
         return bool(self.systems)
 
     def variance(self) -> Tensor:
-        return self._spread([root.square().sum(1) for _, root in self.systems])
+        return self._spread([system.variance for system in self.systems])
 
     def solve(self, right: Tensor, half: bool = False) -> Tensor:
         """Multiply the missing cells by their covariance, or by a root of it."""
         right, solved = right.flatten(), []
-        for cells, root in self.systems:
+        for cells, root, _ in self.systems:
             side = right.index_select(0, cells.flatten()).view(len(root), 1, -1)
             solved.append((side if half else side @ root.mT) @ root)
         return self._spread(solved)
 
     def _alike(self) -> Iterator[tuple[Tensor, int, int]]:
-        """Windows to solve together, their padded number of unknowns, and their slabs of time.
+        """Windows to solve together, their padded number of unknowns, and its blocks.
 
         A CPU pays for padding, and a GPU for the number of batches.
         """
         length, counts = self.missing.shape[1], self.counts
         octave = 2 ** counts.clamp(min=32).log2().floor().long()
-        grain = octave // 4 if counts.is_cpu else octave.clamp(64, 128)
-        sizes = ((counts + grain - 1) // grain * grain).clamp(max=length)
-        for size in sizes[sizes > 0].unique().tolist():
-            slabs = min(max(size // _UNKNOWNS_A_SLAB, 1), _MOST_SLABS) if counts.is_cpu else 1
-            windows = max(_ELEMENTS[counts.device.type] * slabs // (size * length), 1)
-            for rows in (sizes == size).nonzero()[:, 0].split(windows):
-                yield rows, size, slabs
+        grain = (octave // 8).clamp(min=8) if counts.is_cpu else octave.clamp(64, 128)
+        sizes, order = ((counts + grain - 1) // grain * grain).clamp(max=length).sort(stable=True)
+        found, windows = (part.tolist() for part in sizes.unique_consecutive(return_counts=True))
+        first = stop = 0
+        for size, larger, count in zip(found, [*found[1:], math.inf], windows, strict=True):
+            stop += count
+            if size and (stop - first) * (larger**2 - size**2) < _WORTH_A_BATCH:
+                continue
+            if size:
+                blocks = (
+                    min(max(size // _UNKNOWNS_A_BLOCK, 1), _MOST_BLOCKS) if counts.is_cpu else 1
+                )
+                most = max(_ELEMENTS[counts.device.type] * blocks // (size * length), 1)
+                for rows in order[first:stop].tensor_split(-(-(stop - first) // most)):
+                    yield rows, size, blocks
+            first = stop
 
-    def _factorise(self, rows: Tensor, size: int, slabs: int) -> _System:
-        missing = self.missing[rows]
-        index = positions(missing, size)
+    def _factorise(self, rows: Tensor, size: int, blocks: int) -> _System:
+        length = self.missing.shape[1]
+        index = positions(self.missing.index_select(0, rows), size)
         real = (torch.arange(size, device=rows.device) < self.counts[rows, None]).float()
-        precision = self._precision(rows, index, missing, slabs)
-        precision.mul_(real[:, None]).mul_(real[:, :, None])
+        precision = self._precision(rows, index, real, blocks)
         precision.diagonal(dim1=1, dim2=2).mul_(1 + _JITTER).add_(1 - real)
         root, self.failed[rows] = inverse_root(precision)
         root.diagonal(dim1=1, dim2=2).mul_(real)
-        return _System(rows[:, None] * missing.shape[1] + index, root)
+        return _System(rows[:, None] * length + index, root, root.square().sum(1))
 
-    def _precision(self, rows: Tensor, index: Tensor, missing: Tensor, slabs: int) -> Tensor:
+    def _precision(self, rows: Tensor, index: Tensor, real: Tensor, blocks: int) -> Tensor:
         """Each cell's weighted effects on the innovations, times their transpose.
 
-        It is summed over slabs of time, since no cell bears on the innovations before it.
+        Only the lower triangle holds, and it is zero for padding. It is made in blocks of rows,
+        each from its first cell on, since no cell bears on the innovations before it.
         """
-        (priors, cells, _), length = self.whiten.shape, missing.shape[1]
-        whiten, scale = self.whiten.flatten(0, 1), self.scale[rows, None]
-        index = index + rows[:, None] // (len(self.missing) // priors) * cells
-
-        def slab(first: int, stop: int, count: int) -> Tensor:
-            effects = embedding(index[:, :count], whiten[:, first:stop]).mul_(
-                scale[..., first:stop]
+        (priors, cells, _), (count, size) = self.whiten.shape, index.shape
+        length, scale = self.missing.shape[1], self.scale.index_select(0, rows)[:, None]
+        whiten = self.whiten.flatten(0, 1)[:, :length]
+        chosen = index + rows[:, None] // (len(self.missing) // priors) * cells
+        if blocks == 1:
+            effects = embedding(chosen, whiten).mul_(scale)
+            return (effects @ effects.mT).mul_(real[..., None])
+        edges = [size * block // blocks for block in range(blocks + 1)]
+        earliest = index.where(real > 0, length - 1).amin(0)[edges[:-1]]
+        effects, precision = (
+            scale.new_empty(count, size, length),
+            scale.new_zeros(count, size, size),
+        )
+        for (top, stop), cell in zip(pairwise(edges), earliest.tolist(), strict=True):
+            first = cell - cell % self.channels
+            own = effects[:, top:stop, first:]
+            torch.mul(
+                embedding(chosen[:, top:stop], whiten[:, first:]), scale[..., first:], out=own
             )
-            return effects @ effects.mT
-
-        if slabs == 1:
-            return slab(0, length, index.shape[1])
-        edges = [*range(0, length, -(-length // self.channels // slabs) * self.channels), length]
-        counts = missing.cumsum(1)[:, [edge - 1 for edge in edges[1:]]].amax(0).long().tolist()
-        precision = scale.new_zeros(*index.shape, index.shape[1])
-        for (first, stop), count in zip(pairwise(edges), counts, strict=True):
-            precision[:, :count, :count] += slab(first, stop, count)
+            product = own @ effects[:, :stop, first:].mT
+            torch.mul(product, real[:, top:stop, None], out=precision[:, top:stop, :stop])
         return precision
 
     def _spread(self, values: list[Tensor]) -> Tensor:

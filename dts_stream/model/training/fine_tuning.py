@@ -6,7 +6,7 @@ from itertools import compress
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dts_stream.model.group import Group
 from dts_stream.model.guided import GuidedModel
@@ -82,7 +82,7 @@ class FineTuning:
     def optimisers(self) -> list[tuple[Optimiser, float]]:
         """Each with its rate."""
         shared = dict(self.model.denoiser.named_parameters())
-        own = dict(self.model.groups.named_parameters())
+        own = dict(nn.ModuleList(group.adapter for group in self.groups).named_parameters())
         return [
             (Optimiser(shared, hidden_matrices(shared), 0), _RATE),
             (Optimiser(own, (), 0), _ADAPTER_RATE),

@@ -1,5 +1,6 @@
 """Gradient descent for both presets, bounded by time and stopped by held-out error."""
 
+import copy
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -48,6 +49,12 @@ class Budget:
         """Whether the time ran out before a first look at what the steps had learned."""
         return self.seconds > 0 and self.steps_taken < min(_FIRST_VALIDATION, self.steps)
 
+    def rest(self) -> "Budget":
+        """The time that is left, and as many steps again, with no word of progress."""
+        rest = copy.copy(self)
+        rest.progress = None
+        return rest
+
     def spent(self, step: int, reserve_s: float = 0) -> bool:
         taken = time.monotonic() - self.began + reserve_s
         share = max(taken / self.seconds, step / self.steps) if self.seconds else 1
@@ -61,13 +68,17 @@ def descend(
     rng: np.random.Generator,
     budget: Budget,
     each: Callable[..., Iterator],
+    leave_s: float = 0,
+    least_gain: float = 0,
 ) -> int:
     """Leave in the model the weights that did best on held-out rows, and return their step.
 
     The weights at the start are a candidate, so the result is never worse there. Neither the rate
     nor the steps of validation depend on the budget, so a longer run only adds candidates.
+    `leave_s` of the budget is left for later work. A candidate must beat the start by the share
+    `least_gain`.
     """
-    if budget.spent(0) or budget.overdue:
+    if budget.spent(0, leave_s) or budget.overdue:
         return 0
     optimisers = objective.optimisers()
     weights = [weight for optimiser, _ in optimisers for weight in optimiser.weights]
@@ -86,8 +97,8 @@ def descend(
         return score
 
     began = time.monotonic()
-    best, best_score, best_step = _copy(average), validate(), 0
-    reserve = (1.2 + objective.last_validations) * (time.monotonic() - began)
+    best, best_score, best_step = _copy(average), (1 - least_gain) * validate(), 0
+    reserve = leave_s + (1.2 + objective.last_validations) * (time.monotonic() - began)
     step, due, stalled, over = 0, _FIRST_VALIDATION, 0, budget.spent(0, reserve)
     while not over and stalled < objective.patience:
         budget.steps_taken = step = step + 1

@@ -12,6 +12,7 @@ from dts_stream.model.frame import Frame
 from dts_stream.model.group import Group
 from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.network.head import Quantiles
+from dts_stream.model.prior.prior import Prior
 from dts_stream.model.sampling import diffusion
 from dts_stream.model.span import CORE, PAST
 from dts_stream.model.tensors import pick
@@ -71,7 +72,10 @@ class Validation(NamedTuple):
     def of(cls, denoiser: Denoiser, batch: Batch) -> "Validation":
         chain, truth, pattern = batch.run(denoiser)
         cells, channels = chain.cells, batch.truth.shape[1]
-        pace, (median, reach, _) = pick(_pace(batch), cells.row), chain.first.quantiles
+        pace, (median, reach, _) = (
+            pick(pace_of(batch.frame, batch.group.prior), cells.row),
+            chain.first.quantiles,
+        )
         sizes = truth / pace, median * ~cells.stuck / pace, (reach / pace).T
         step = batch.frame.start[cells.row // channels] + cells.index % CORE
         columns = *sizes, cells.row % channels, cells.gap_class, pattern, step
@@ -96,7 +100,8 @@ class Validation(NamedTuple):
 def loss(denoiser: Denoiser, batch: Batch, generator: torch.Generator, noisy: bool) -> Tensor:
     """The quantile loss from pure noise and, if `noisy`, from random levels; and the paper's."""
     chain, truth, pattern = batch.run(denoiser)
-    weight = _weights(chain, pick(_pace(batch), chain.cells.row), pattern)
+    pace = pick(pace_of(batch.frame, batch.group.prior), chain.cells.row)
+    weight = _weights(chain, pace, pattern)
     total = (_quantile_loss(chain.first.quantiles, truth) * weight).sum()
     if noisy:
         like: dict[str, Any] = {"generator": generator, "device": truth.device}
@@ -115,10 +120,9 @@ def loss(denoiser: Denoiser, batch: Batch, generator: torch.Generator, noisy: bo
     return total
 
 
-def _pace(batch: Batch) -> Tensor:
+def pace_of(frame: Frame, prior: Prior) -> Tensor:
     """Each channel's mean volatility over all the spans of its prior, in each span's own units."""
-    frame = batch.frame
-    real = (frame.unit * frame.volatility).unflatten(0, (len(batch.group.prior.rows), -1))
+    real = (frame.unit * frame.volatility).unflatten(0, (len(prior.rows), -1))
     return (real.mean(1, keepdim=True).expand_as(real).flatten(0, 1) / frame.unit).float()
 
 

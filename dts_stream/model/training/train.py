@@ -19,12 +19,14 @@ from dts_stream.model.imputer import Imputer
 from dts_stream.model.paper import PaperModel
 from dts_stream.model.training.fine_tuning import FineTuning
 from dts_stream.model.training.history import MIN_ROWS, History
+from dts_stream.model.training.live_tuning import CLEAR_GAIN, LiveTuning
 from dts_stream.model.training.loop import Budget, descend
 from dts_stream.model.training.paper import PaperTraining
 from dts_stream.windows.batch import Series
 
 log = logging.getLogger(__name__)
 
+_LIVE_SHARE = 0.2  # of a budget, kept for the nowcaster
 _WEAK = 0.97  # of the line's held-out error: a smaller gain is within the noise of measuring it
 
 
@@ -72,10 +74,15 @@ def _from_base(
         raise DtsError("the base is a model of the paper preset, which cannot be fine-tuned")
     info, rng = _info(data, base.info.recipe, base.info.context), np.random.default_rng(seed)
     with cores(device) as each:
-        model = GuidedModel(info, copy.deepcopy(base.model.denoiser).requires_grad_())
+        model = GuidedModel(info, copy.deepcopy(base.model.networks)).requires_grad_()
         tuning = FineTuning(model, data, rng, device, each, budget)
-        steps = descend(tuning, rng, budget, each)
+        steps = descend(tuning, rng, budget, each, _LIVE_SHARE * budget.seconds)
         score = round(tuning.calibrate(), 4)
+        rng = np.random.default_rng([seed, 1])  # the same, however long the denoiser took
+        live = LiveTuning(model, tuning.groups, data, rng, each, budget)
+        if live.validation:
+            descend(live, rng, budget.rest(), each, least_gain=CLEAR_GAIN)
+            live.calibrate()
     fitted, channels = sum(len(group.members) for group in tuning.groups), len(data.columns)
     if tuning.calibrated < channels:
         log.warning(
