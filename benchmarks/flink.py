@@ -6,7 +6,6 @@ time is that of the command and its JVM, until the last message is committed as 
 """
 
 import os
-import sys
 import time
 from contextlib import closing
 from typing import Any
@@ -22,12 +21,7 @@ WARM_STEPS = 96
 
 def steady(bench: Rig, series: int, steps: int, *options: str) -> dict[str, float]:
     config = bench.config()
-    command = [
-        *(sys.executable, "-m", "dts_stream", "run", "--model", bench.model, "--metrics-port=0"),
-        *("--bootstrap-servers", bench.address, "--group", config.kafka.group),
-        *("--input-topic", config.input.topic, "--output-topic", config.output.topic, *options),
-    ]
-    run = psutil.Popen(command, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    run = psutil.Popen(bench.command(config, *options), env=os.environ | {"OMP_NUM_THREADS": "1"})
     publisher = Publisher(config.kafka)
     consumer = clients.consumer(config.kafka, group_id=config.kafka.group)
 

@@ -27,14 +27,7 @@ LOST = 0.02  # of the messages
 @contextmanager
 def job(bench: Rig, live: str, *options: str) -> Iterator[tuple[Config, psutil.Popen]]:
     config = bench.config()
-    run = psutil.Popen(
-        [
-            *(sys.executable, "-m", "dts_stream", "run", "--model", bench.model, *options),
-            *("--bootstrap-servers", bench.address, "--group", config.kafka.group),
-            *("--input-topic", config.input.topic, "--output-topic", config.output.topic),
-            *("--metrics-port=0", *(("--live-topic", live) if live else ())),
-        ]
-    )
+    run = psutil.Popen(bench.command(config, *options, *(("--live-topic", live) if live else ())))
     try:
         yield config, run
     finally:

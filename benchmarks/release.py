@@ -1,7 +1,8 @@
 """The embedded worker beside that of release 0.1.0: `python -m benchmarks.release`.
 
 They take turns on one topic of 1,000 series, each on one torch thread, with a model that the
-release trained. The CPU time runs from after the imports to the last commit.
+release trained. The CPU time runs from after the imports to the last commit. For latency each has
+both cores, and gets half of the release's rate.
 """
 
 import json
@@ -13,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.stream import backlog
+from benchmarks.stream import backlog, latency_ms
 from benchmarks.traffic import rig
 from tests.stream.released import extract
 
-TURNS = 7
+TURNS, LATENCY_TURNS = 5, 3
 
 _TRAIN = """
 import sys
@@ -58,7 +59,8 @@ def main() -> None:
         python(folder, _TRAIN, model)
         with rig(model=model) as bench:
             work = backlog(bench, 1000, 384)
-            for tree in (folder, str(Path(__file__).parents[1])) * TURNS:
+            trees = folder, str(Path(__file__).parents[1])
+            for tree in trees * TURNS:
                 config = bench.config(source=work.topic)
                 settings = {
                     "kafka": {"bootstrap_servers": bench.address, "group": config.kafka.group},
@@ -67,6 +69,10 @@ def main() -> None:
                     "metrics": {"port": 0},
                 }
                 rates.append(work.messages / float(python(tree, _RUN, model, json.dumps(settings))))
+            half = np.median(rates[::2]) / 2
+            waits = [latency_ms(bench, 1000, half, tree=each) for each in trees * LATENCY_TURNS]
+    for name, turns in (("released", waits[::2]), ("ours", waits[1::2])):
+        print(name, json.dumps({key: [round(each[key]) for each in turns] for key in turns[0]}))
     pairs = np.array(rates).reshape(-1, 2)
     released, ours = np.median(pairs, axis=0).round()
     ratios = sorted((pairs[:, 1] / pairs[:, 0]).round(3).tolist())

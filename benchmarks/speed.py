@@ -178,7 +178,7 @@ PARTS = {
     "files": files,
     "stream": on_kafka("stream", "headline"),
     "latency": on_kafka("stream", "latency"),
-    "formats": on_kafka("stream", "by_format"),
+    "formats": on_kafka("formats", "by_format"),
     "series": on_kafka("stream", "by_series"),
     "flink": on_kafka("flink", "headline"),
 }

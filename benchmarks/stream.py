@@ -8,6 +8,7 @@ For full load and for latency the worker has every core, as it does by default.
 import json
 import multiprocessing
 import os
+import subprocess
 import tempfile
 import threading
 import time
@@ -27,7 +28,6 @@ from dts_stream.stream import clients
 from dts_stream.stream.publisher import Publisher
 from dts_stream.stream.source import read_topic
 
-FORMATS = ("json", "narrow", "telegraf", "influx")
 SAITS_WINDOW = 48
 LATENCY_S = 20
 CORES = os.cpu_count() or 1
@@ -45,12 +45,19 @@ class Backlog(NamedTuple):
     messages: int
 
 
-def backlog(bench: Rig, series: int, steps: int, format: str = "json") -> Backlog:
-    """Fill a topic, step by step across all series, with 10% of the values missing."""
+def backlog(
+    bench: Rig, series: int, steps: int, format: str = "json", write: Any = None
+) -> Backlog:
+    """Fill a topic, step by step across all series, with 10% of the values missing.
+
+    `write` encodes a message's fields in another way than JSON.
+    """
     config, count = bench.config(format), 0
     with closing(Publisher(config.kafka)) as publisher:
         for step in range(steps):
             batch = [m for unit in range(series) for m in bench.messages(unit, step, format)]
+            if write:
+                batch = [each._replace(value=write(json.loads(each.value))) for each in batch]
             publisher.send(config.input.topic, batch)
             if (count + len(batch)) // 20_000 > count // 20_000:
                 publisher.wait()
@@ -60,10 +67,14 @@ def backlog(bench: Rig, series: int, steps: int, format: str = "json") -> Backlo
 
 
 def speed(
-    bench: Rig, contestant: Callable[..., Callable[[], object]], work: Backlog, cores: int = 1
+    bench: Rig,
+    contestant: Callable[..., Callable[[], object]],
+    work: Backlog,
+    cores: int = 1,
+    **sections: Any,
 ) -> Speed:
     """Time `embedded`, `quix_saits` or `bare_client` on a backlog."""
-    config = bench.config(work.format, work.topic)
+    config = bench.config(work.format, work.topic, **sections)
     with ProcessPoolExecutor(1, _SPAWN) as pool:
         cpu_s, wall_s = pool.submit(_timed, cores, contestant, bench.model, config, work).result()
     if not _output(config):
@@ -154,12 +165,15 @@ def quix_saits(model: str, config: Config, work: Backlog) -> Callable[[], object
     return app.run
 
 
-def latency_ms(bench: Rig, series: int, rate: float, staggered: bool = False) -> dict[str, float]:
+def latency_ms(
+    bench: Rig, series: int, rate: float, staggered: bool = False, tree: str = "."
+) -> dict[str, float]:
     """From sending the reading that closes a window to the broker's taking that window.
 
     Windows are aligned to the epoch, so devices that keep time all close theirs in the same step.
     `staggered` spreads their clocks over a window instead, which evens out the model's load.
-    Each series' first window warms the worker up, and is not counted.
+    Each series' first window warms the worker up, and is not counted. The worker's source is in
+    `tree`.
     """
     from confluent_kafka import Producer  # in C, so that the devices take little of the machine
 
@@ -169,17 +183,16 @@ def latency_ms(bench: Rig, series: int, rate: float, staggered: bool = False) ->
     ahead = [unit % size * staggered for unit in range(series)]
     plan = [(unit, step + ahead[unit]) for step in range(steps) for unit in range(series)]
     batch = [bench.messages(unit, step)[0] for unit, step in plan]
-    stop, sent_ms = _SPAWN.Event(), np.zeros(len(plan))
+    sent_ms = np.zeros(len(plan))
     producer = Producer({"bootstrap.servers": bench.address, "linger.ms": 5})
-    worker = _SPAWN.Process(target=_serve, args=(bench.model, config, stop))
-    worker.start()
+    worker = subprocess.Popen(bench.command(config), cwd=tree)
 
     def wait_for(windows: int) -> None:
         producer.flush()
         time.sleep(1)
         while len(_output(config)) < windows:
-            if not worker.is_alive():
-                raise RuntimeError(f"the worker ended with status {worker.exitcode}")
+            if worker.poll() is not None:
+                raise RuntimeError(f"the worker ended with status {worker.returncode}")
             time.sleep(1)
 
     try:
@@ -197,8 +210,8 @@ def latency_ms(bench: Rig, series: int, rate: float, staggered: bool = False) ->
         offered = len(batch) / (time.perf_counter() - began)
         wait_for(1 + sum((steps - 1 + lead - lookahead) // size for lead in ahead))
     finally:
-        stop.set()
-        worker.join()
+        worker.terminate()
+        worker.wait()
     delays = []
     for record in _output(config):
         window = json.loads(record.value)
@@ -208,12 +221,6 @@ def latency_ms(bench: Rig, series: int, rate: float, staggered: bool = False) ->
             delays.append(record.timestamp - sent_ms[(closing_step - ahead[unit]) * series + unit])
     p50, p99 = np.percentile(delays, [50, 99]).tolist()
     return {"p50_ms": p50, "p99_ms": p99, "messages_per_second": offered}
-
-
-def _serve(model: str, config: Config, stop: Any) -> None:
-    from dts_stream.stream.worker import run_worker
-
-    run_worker(model, config, False, stop)
 
 
 def _output(config: Config) -> list[Any]:
@@ -236,14 +243,6 @@ def latency(bench: Rig, steps: int = 384) -> dict[str, Any]:
     full = speed(bench, embedded, backlog(bench, 1000, steps), CORES).per_second
     figures = {f"{n}_in_step": latency_ms(bench, n, full / 2) for n in (1000, 500, 100)}
     return figures | {"1000_staggered": latency_ms(bench, 1000, full / 2, staggered=True)}
-
-
-def by_format(bench: Rig, steps: int = 128) -> dict[str, float]:
-    """Messages per CPU-second at 1,000 series. A narrow message is one value, not one step."""
-    return {
-        format: speed(bench, embedded, backlog(bench, 1000, steps, format)).per_cpu_second
-        for format in FORMATS
-    }
 
 
 def by_series(bench: Rig, counts: tuple[int, ...] = (10, 100_000)) -> dict[int, float]:

@@ -1,11 +1,13 @@
 """Simulated fleets for the stream benchmarks: a broker, a model, and messages in each format."""
 
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -39,7 +41,7 @@ class Rig:
             for row in np.where(hidden, None, values).tolist()
         ]
 
-    def config(self, format: str = "json", source: str | None = None) -> Config:
+    def config(self, format: str = "json", source: str | None = None, **sections: Any) -> Config:
         """A new group with new topics, or one that reads the topic `source` again."""
         name = uuid.uuid4().hex[:8]
         # The broker stamps the output, so that a latency includes the time to get there.
@@ -50,9 +52,18 @@ class Rig:
         return load_config(
             kafka={"bootstrap_servers": self.address, "group": name},
             input={"topic": source or f"in-{name}", "format": format},
-            output={"topic": f"out-{name}"},
+            output={"topic": f"out-{name}"} | sections.pop("output", {}),
             metrics={"port": 0},
+            **sections,
         )
+
+    def command(self, config: Config, *options: str) -> list[str]:
+        """`dts-stream run` on this config's topics, and otherwise at default settings."""
+        return [
+            *(sys.executable, "-m", "dts_stream", "run", "--model", self.model, "--metrics-port=0"),
+            *("--bootstrap-servers", self.address, "--group", config.kafka.group),
+            *("--input-topic", config.input.topic, "--output-topic", config.output.topic, *options),
+        ]
 
     def messages(self, series: int, step: int, format: str = "json") -> list[Message]:
         """One reading of one series: a message, or in the narrow format one for each value."""
