@@ -25,6 +25,7 @@ from dts_stream.filling import fill_spans, forecast_spans
 from dts_stream.model.devices import pick_device
 from dts_stream.model.imputer import Imputer
 from dts_stream.model.training import train
+from dts_stream.nowcasting import history_steps, nowcast
 from dts_stream.windows.batch import Layout, Series, Spans
 
 CHANNELS, MILLION = 7, 1_000_000
@@ -74,6 +75,17 @@ def fill_rate(model: Imputer, rows: int, missing: float = MISSING, repeats: int 
     return rows / seconds(work, repeats)
 
 
+def live_rate(model: Imputer, rows: int = 300) -> float:
+    """Live rows a second, in batches of so many, of which every fourth has a forecast."""
+    layout, start = Layout(history_steps(model.info.context) - 1, 1, 0), np.arange(rows) * 7
+    values = gappy(start[-1] + layout.span, len(model.info.channels))
+    batch = Spans(layout, plant.FIRST_STEP + start, values[start[:, None] + np.arange(layout.span)])
+    asked = np.arange(rows) % 4 == 0
+    return rows / seconds(
+        lambda: nowcast(model, batch, WINDOWS.max_gap, WINDOWS.horizon, asked), 21
+    )
+
+
 def saits_rate(rows: int, channels: int = CHANNELS) -> float:
     impute, values = peers.saits(channels, str(pick_device())), gappy(rows + peers.LENGTH, channels)
     windows = values[np.arange(0, rows, peers.STRIDE)[:, None] + np.arange(peers.LENGTH)]
@@ -114,6 +126,7 @@ def scaling() -> dict[str, Any]:
     figures["one_window_ms"] = 1e3 * seconds(lambda: fill_spans(model, one, WINDOWS.max_gap), 51)
     ahead = seconds(lambda: forecast_spans(model, many, WINDOWS.horizon, WINDOWS.max_gap))
     figures["forecasts_per_s"] = len(many) / ahead
+    figures["live_rows_per_s"] = live_rate(model)
     figures["generated_per_s"] = 2000 / seconds(lambda: model.generate(2000))
     return figures
 

@@ -1,5 +1,6 @@
 """Diffusion-TS, as docs/method.md describes it. Each line builds on those above.
 
+    tensors, products    small operations that all the rest share
     span, frame, kinds   the steps that a pass sees, and their units
     prior/               what is fitted in closed form
     sampling/            the noise schedule, the sampler and reconstruction guidance

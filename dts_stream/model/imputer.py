@@ -235,6 +235,7 @@ class Imputer:
             values[rng.random(values.shape) < 0.1] = np.nan
             stop = values.shape[1] - model.margin
             self.impute(values, np.zeros(1, int), slice(stop - model.window, stop), horizon=1)
+            self.nowcast(values, np.zeros(1, int), np.ones_like(values[:, 0], bool), 1)
 
     def _in_chunks(self, count: int, work: Callable[[slice], None]) -> None:
         widest = max(map(len, self.info.groups))
@@ -243,6 +244,7 @@ class Imputer:
 
     def _weights(self) -> bytes:
         state = self.model.state_dict()
+        state |= {name: state[name].half() for name in state if name.startswith("nowcaster.")}
         return safetensors.torch.save(
             {name: state[name].cpu().contiguous().clone() for name in state}
         )

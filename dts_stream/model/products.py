@@ -5,9 +5,11 @@ the activation in the same sweep. But it takes a millisecond to set up for each 
 no gradient here. So it gets only products whose rows come in whole GRAINs, as in a large batch.
 """
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import hardtanh, linear
 
 GRAIN = 32
 _ONE_DNN = (
@@ -15,34 +17,40 @@ _ONE_DNN = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+Activation = Literal["none", "relu", "hardtanh"]
+_BOUNDS = [-3.0, 3.0]  # of "hardtanh"
 
 
 def affine(
     rows: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    relu: bool = False,
+    activation: Activation = "none",
     onto: Tensor | None = None,
 ) -> Tensor:
-    """`rows @ weight.T + bias`; then perhaps added `onto` a tensor of that shape, and rectified."""
+    """The activation of `rows @ weight.T + bias`, which is first added `onto` a tensor if given."""
     count = rows.numel() // rows.shape[-1]
     quick = _ONE_DNN and rows.is_cpu and torch.is_inference_mode_enabled()
-    if not (quick and count > GRAIN and count % GRAIN == 0 and len(weight)):
+    if quick and count > GRAIN and count % GRAIN == 0:
+        # On a slice of a larger matrix, oneDNN is a thousand times slower.
+        weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
+        if onto is None:
+            bounds = _BOUNDS if activation == "hardtanh" else []
+            return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, activation, bounds, "")
+        out = torch.ops.mkldnn._linear_pointwise.binary(rows, onto, weight, bias, "add")
+    else:
         out = linear(rows, weight, bias)
         out = out if onto is None else out.add_(onto)
-        return out.relu_() if relu else out
-    # On a slice of a larger matrix, oneDNN is a thousand times slower.
-    weight = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
-    if onto is None:
-        activation = "relu" if relu else "none"
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, activation, [], "")
-    out = torch.ops.mkldnn._linear_pointwise.binary(rows, onto, weight, bias, "add")
-    return out.relu_() if relu else out
+    if activation == "hardtanh":
+        return hardtanh(out, _BOUNDS[0], _BOUNDS[1])
+    return out.relu_() if activation == "relu" else out
 
 
 class Dense(nn.Linear):
-    def forward(self, rows: Tensor, relu: bool = False, onto: Tensor | None = None) -> Tensor:
-        return affine(rows, self.weight, self.bias, relu, onto)
+    def forward(
+        self, rows: Tensor, activation: Activation = "none", onto: Tensor | None = None
+    ) -> Tensor:
+        return affine(rows, self.weight, self.bias, activation, onto)
 
 
 def transform(rows: Tensor, operators: Tensor) -> Tensor:

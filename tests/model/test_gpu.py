@@ -26,7 +26,9 @@ def test_cuda_agrees_with_the_cpu(tmp_path):
         model, spans = Imputer.load(tmp_path, device=device), spans_of(gappy)
         filled, ahead = fill(model, gappy), forecast_spans(model, spans, 40, 48).estimate
         paths = model.paths(spans.values[:2], spans.start[:2], OWN, 2)
+        now = model.nowcast(spans.values, spans.start, np.ones((len(spans), 4), bool), 12)
         results.append([filled.value, filled.lo, ahead.value, ahead.hi, paths, model.generate(2)])
+        results[-1] += now.bands, now.ahead.bands
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=0.02)
     assert model.graphs.usable

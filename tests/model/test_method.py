@@ -17,11 +17,13 @@ from dts_stream.model.network import synthesis
 from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.prior import autoregression, statistics
 from dts_stream.model.prior.prior import Prior
+from dts_stream.model.products import GRAIN
 from dts_stream.model.sampling import diffusion
 from dts_stream.model.sampling.guidance import GradientGuidance, PriorGuidance
 from dts_stream.model.span import CORE, LIVE, PAST
+from dts_stream.model.tensors import inverse_root
 from dts_stream.windows.batch import Spans
-from tests.model.support import LAYOUT, fit, spans_of, with_gaps
+from tests.model.support import LAYOUT, fit, pretrained, spans_of, with_gaps
 
 GAPPY = with_gaps(plant.simulate(400, 3))
 
@@ -65,6 +67,26 @@ def test_prior_guidance_is_the_gaussian_conditional(gaussian, monkeypatch, unkno
     torch.testing.assert_close(
         noise.T.cov(), covariance - gain @ covariance[seen], atol=0.1, rtol=0.1
     )
+
+
+def test_a_large_matrix_is_inverted_from_its_lower_triangle_and_fails_alone():
+    torch.manual_seed(0)
+    factors = torch.randn(3, 157, 300)
+    matrices = factors @ factors.mT / 300
+    matrices[2, 150, 150] = -1
+    root, failed = inverse_root(matrices.tril())
+    assert failed.tolist() == [False, False, True]
+    torch.testing.assert_close((root.mT @ root)[:2], matrices[:2].inverse(), atol=1e-3, rtol=0)
+
+
+def test_a_batch_of_whole_grains_is_filled_as_any_other():
+    model, spans = pretrained(), spans_of(with_gaps(plant.simulate(2400, 3)))
+    whole, odd = (
+        fill_spans(model, Spans(LAYOUT, spans.start[:n], spans.values[:n]), 48, horizon=12).estimate
+        for n in (2 * GRAIN, 5)
+    )
+    np.testing.assert_allclose(whole.bands[:, :5], odd.bands, atol=0.002)
+    np.testing.assert_allclose(whole.ahead.bands[:, :5], odd.ahead.bands, atol=0.002)
 
 
 def test_prior_guidance_has_the_true_gradient_in_the_volatility(gaussian):

@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -131,12 +133,20 @@ def test_a_failing_nowcaster_loses_nothing(imputer, monkeypatch, caplog):
     assert np.isfinite(forecast.estimate.bands).all() and "estimated as windows" in caplog.text
 
 
-def test_fine_tuning_improves_the_nowcaster():
-    history, steps = plant.simulate(12_000), np.arange(200, 680)
-    truth = TRUTH[steps[:, None] + np.arange(1, 13)]
-    made = (live(fit(history, count), GAPPY, steps)[1].estimate.value for count in (0, 25))
-    plain, tuned = ((np.abs(value - truth) / TRUTH.std(0)).mean() for value in made)
-    assert tuned < plain
+def test_fine_tuning_teaches_the_nowcaster_what_no_linear_prior_can():
+    logistic = np.array([*accumulate(range(3300), lambda x, _: 3.9 * x * (1 - x), initial=0.3)])
+    history, later = logistic[:3000, None], logistic[3000:, None]
+    made = (live(fit(history, count), later, slice(160, -1), 1)[1] for count in (0, 30))
+    plain, tuned = (np.abs(one.estimate.value[:, 0] - later[161:]).mean() for one in made)
+    assert tuned < 0.985 * plain
+
+
+def test_a_model_fits_in_a_message_of_1_mb_and_nowcasts_alike_from_its_folder(tmp_path):
+    model = fit(np.hstack([plant.simulate(500, seed) for seed in range(2)]), 2)
+    assert sum(map(len, model.files())) < 1_000_000
+    model.save(tmp_path)
+    made = (live(one, np.tile(GAPPY, 2), [299])[1] for one in (model, Imputer.load(tmp_path)))
+    np.testing.assert_array_equal(*(forecast.estimate.bands for forecast in made))
 
 
 def test_mirrored_evidence_is_that_of_channels_upside_down():

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import hardtanh, pad
+from torch.nn.functional import pad
 
 from dts_stream.model.live.evidence import (
     ANCHORS,
@@ -37,9 +37,7 @@ class _Block(nn.Module):
         self.gate, self.value = Dense(WIDTH, WIDTH), Dense(WIDTH, WIDTH)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return hidden.addcmul(
-            self.gate(hidden, relu=True), hardtanh(self.value(hidden), -3, 3), value=0.5
-        )
+        return hidden.addcmul(self.gate(hidden, "relu"), self.value(hidden, "hardtanh"), value=0.5)
 
 
 class Nowcaster(nn.Module):
@@ -85,3 +83,9 @@ class Nowcaster(nn.Module):
         if context is not None:
             hidden[:count] += context
         return self.answer(self.blocks(hidden))[:count]
+
+    @torch.no_grad()
+    def round(self) -> None:
+        """To half precision, as it is stored: a model then fits in a broker's message of 1 MB."""
+        for parameter in self.parameters():
+            parameter.copy_(parameter.half())

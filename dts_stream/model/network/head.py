@@ -78,7 +78,7 @@ class ResidualHead(nn.Module):
         """(output, cell)."""
         size, answers = _TILE if inputs.is_cpu else max(len(token), 1), []
         for columns, rows in zip(inputs.split(size, 1), token.split(size), strict=True):
-            hidden = affine(columns.T, weight, None, True, context.index_select(0, rows))
-            hidden = hidden.addcmul(hidden, self.gate(hidden).clamp_(-3, 3))
-            answers.append(self.answer.bias[:, None].addmm(self.answer.weight, hidden.T))
+            hidden = affine(columns.T, weight, None, "relu", context.index_select(0, rows))
+            hidden = hidden.addcmul(hidden, self.gate(hidden, "hardtanh"))
+            answers.append(self.answer(hidden).T)
         return torch.cat(answers, 1)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dts_stream.model.products import affine
+
 
 class Parts(NamedTuple):
     """Each (batch, output, time)."""
@@ -29,13 +31,13 @@ def season_of(signal: Tensor) -> Tensor:
     """The k strongest Fourier components along the last axis, k = ln(number of frequencies)."""
     length = signal.shape[-1]
     waves = _waves(length, signal.device)
-    spectrum = (signal @ waves).unflatten(-1, (2, -1))
+    spectrum = affine(signal, waves.T).unflatten(-1, (2, -1))
     with torch.no_grad():
         power = spectrum.square().sum(-2, keepdim=True)
         rival = power.topk(int(math.log(power.shape[-1])) + 1).values[..., -1:]
         # A steep ramp in place of a hard cut, so that rounding cannot swap two components.
         keep = (4 * (power / (rival + 1e-12) - 1)).clamp(0, 1)
-    return (spectrum * keep).flatten(-2) @ waves.T
+    return affine((spectrum * keep).flatten(-2), waves)
 
 
 @lru_cache

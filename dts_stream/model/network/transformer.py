@@ -16,12 +16,6 @@ def _norm(tokens: Tensor) -> Tensor:
     return tokens * (size.square() / tokens.shape[-1] + 1e-6).rsqrt()
 
 
-class _SquaredReLU(nn.Module):
-    def forward(self, hidden: Tensor) -> Tensor:
-        hidden = hidden.relu_()
-        return hidden.square() if hidden.requires_grad else hidden.mul_(hidden)
-
-
 class _Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -41,9 +35,10 @@ class _Attention(nn.Module):
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    # Softmax written out: torch's own is ten times slower on rows this short.
+    # Softmax written out: torch's own, and even its sum, are far slower on rows this short.
     weights = (query @ key.mT).mul_(query.shape[-1] ** -0.5).clamp_(-30, 30).exp_()
-    return weights / weights.sum(-1, keepdim=True) @ value
+    total = weights @ weights.new_ones(weights.shape[-1], 1)
+    return weights / total @ value
 
 
 class _Block(nn.Module):
@@ -57,8 +52,8 @@ class _Block(nn.Module):
         nn.init.zeros_(self.adapt.bias)
         self.attend = _Attention(width, shape.heads)
         self.recall = _Attention(width, shape.heads) if decoder else None
-        activation = nn.SiLU() if shape.activation == "silu" else _SquaredReLU()
-        self.mlp = nn.Sequential(Dense(width, hidden), activation, Dense(hidden, width))
+        self.squared = shape.activation == "relu2"
+        self.mlp = nn.Sequential(Dense(width, hidden), nn.SiLU(), Dense(hidden, width))
 
     def forward(self, tokens: Tensor, level: Tensor, memory: Tensor | None = None) -> Tensor:
         gain, shift = self.adapt(level)[:, None].chunk(2, -1)  # adaptive layer norm
@@ -66,8 +61,11 @@ class _Block(nn.Module):
         tokens = self.attend(normed, normed, tokens)
         if self.recall is not None:
             tokens = self.recall(_norm(tokens), memory, tokens)
-        widen, activation, narrow = self.mlp
-        return narrow(activation(widen(_norm(tokens))), onto=tokens)
+        widen, silu, narrow = self.mlp
+        if not self.squared:
+            return narrow(silu(widen(_norm(tokens))), onto=tokens)
+        hidden = widen(_norm(tokens), "relu")
+        return narrow(hidden.square() if hidden.requires_grad else hidden.square_(), onto=tokens)
 
 
 class Transformer(nn.Module):

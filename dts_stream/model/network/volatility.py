@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dts_stream.model.frame import Frame
+from dts_stream.model.products import affine
 from dts_stream.model.span import AHEAD, LIVE
 
 HIDDEN = 12
@@ -40,10 +41,12 @@ class Volatility(nn.Module):
             seen, kernels = frame.seen[..., :steps], self.kernels[:, :steps, :steps]
             measured = seen * frame.observed[..., past - 1 : past + steps - 1].view(torch.uint8)
             size, weight = innovations.abs() + _FLOOR, measured + _UNMEASURED
-            pair = torch.stack([size * weight, weight]).view(1, -1, steps).expand(3, -1, -1)
-            total, count = (pair @ kernels).view(3, 2, *size.shape).unbind(1)
+            pair = torch.stack([size * weight, weight])
             # The logarithms of the mean size around each cell, before it and after it.
-            wide, before, after = (total + 2e-3 * _FLOOR).div_(count + 1e-3).log_()
+            wide, before, after = (
+                total.add_(2e-3 * _FLOOR).div_(count.add_(1e-3)).log_()
+                for total, count in (affine(pair, kernel.T) for kernel in kernels)
+            )
             own = size.log_() - wide
             crowd = own.mean(1, keepdim=True).expand_as(own)
             overall = wide.mean(1, keepdim=True).expand_as(own)

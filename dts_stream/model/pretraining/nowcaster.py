@@ -100,4 +100,4 @@ def pretrain_nowcaster(
         examples = [torch.cat(field) for field in zip(*drawn, strict=True)]
         drawn.clear()
         fit(model.nowcaster.cpu(), examples, (1 - _DRAWING) * seconds, rng, each)
-    model.to(device)
+    model.to(device).nowcaster.round()

@@ -37,8 +37,9 @@ class PriorGuidance:
         self.first = first = int(ends.min()) * self.channels if most is None else 0
         live = (ends[:, None] * self.channels - place).clamp_(0, 1)
         self.live, self.dead = live[:, :stop], 1 - live[:, first:]
-        self.whiten, self.push = prior.whiten[:, :stop, :stop], prior.whiten[:, :stop, first:]
-        self.colour = prior.colour[:, first:, first:]
+        self.whiten = prior.whiten[:, :stop, :stop].contiguous()
+        self.push = prior.whiten[:, :stop, first:].contiguous()
+        self.colour = prior.colour[:, first:, first:].contiguous()
         self.weight = self.live / self.sigma[:, :stop].square()
         missing = self.live - observed.view(torch.uint8)
         self.unknowns = Unknowns(missing, prior.whiten, self.weight, self.channels, most)
@@ -81,7 +82,8 @@ class PriorGuidance:
         """Carry a departure from the prior's mean on past the last measurement."""
         departure = departure * self.live
         carried = transform((shocks - transform(departure, self.push)) * self.dead, self.colour)
-        whole = pad(departure, (0, self.sigma.shape[1] - self.stop)) + pad(carried, (self.first, 0))
+        whole = pad(departure, (0, self.sigma.shape[1] - self.stop))
+        whole[:, self.first :] += carried
         return by_channel(whole, self.channels)
 
     def _gradient(self, departure: Tensor) -> Tensor:

@@ -88,6 +88,7 @@ class LiveTuning:
 
     @torch.no_grad()
     def calibrate(self) -> None:
+        self.model.nowcaster.round()
         for group, examples in self.validation:
             median, reach = self._run(group, examples)
             case, place = examples.weight[:, _CALIBRATED].nonzero().T
