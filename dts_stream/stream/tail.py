@@ -56,8 +56,7 @@ def lines(message: Fields, forecast: bool) -> Iterator[str]:
         yield _line(message["time"], series, cells)
     if forecast and (ahead := message.get("forecast")):
         cells = {name: _cell(each, -1) for name, each in ahead["channels"].items()}
-        steps = len(next(iter(ahead["channels"].values()))["values"])
-        yield _line(ahead["start"], f"  step {steps} from".ljust(len(series)), cells)
+        yield _line(" " * len(ahead["start"]), "  forecast".ljust(len(series)), cells)
 
 
 def _steps(window: Fields, series: str, step_ms: int) -> Iterator[str]:
