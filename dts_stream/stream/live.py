@@ -73,9 +73,8 @@ class Nowcaster:
         # At the very end of `max_gap` there is no new forecast, and the last one serves.
         new = ~np.isnan(forecast.estimate.value).all(axis=(1, 2))
         self._keep(ready, kind, forecast, np.flatnonzero(new).tolist())
-        forecast = Forecast(forecast.start.copy(), forecast.estimate, forecast.fallback)
         for row in np.flatnonzero(~(new | offline)).tolist():
-            if made := kept[row]:
+            if made := self._kept(kind, ready.headings[row]) or kept[row]:
                 forecast.start[row], forecast.estimate.bands[:, row] = made.start, made.bands
         with metrics.stage("encode"):
             encoder = Encoder.of(self._config, model.info.id, channels, step_ms)
@@ -101,8 +100,9 @@ class Nowcaster:
         until = now + max(2 * FORECAST_STEPS * ready.kind.schema.step_ms / 1000, _LEAST_KEPT_S)
         with self._lock:
             for row in rows:
-                if not forecast.fallback[row]:
-                    series, bands = ready.headings[row].series, forecast.estimate.bands[:, row]
+                series, bands = ready.headings[row].series, forecast.estimate.bands[:, row]
+                has_newer = series in self._made and self._made[series].start > starts[row]
+                if not (has_newer or forecast.fallback[row]):
                     self._made[series] = _Made(kind, starts[row], bands.copy(), until)
                     self._made.move_to_end(series)
             most = self._config.limits.series

@@ -65,7 +65,7 @@ def ms(text):
 
 def check(live, final, sent):
     """`final` are in the format `rows`, and hold every reading."""
-    top = highest(final)
+    top, places = highest(final), {(row["series"], ms(row["time"])) for row in live}
     for row in live:
         reading = sent.get((row["series"], ms(row["time"])), {})
         for name in plant.CHANNELS:
@@ -78,6 +78,9 @@ def check(live, final, sent):
             assert row["forecast"] is None
             continue
         assert set(row) - set(top[row["id"]]) == {"offline", "forecast"}
+        if not row["forecast"]:  # at the very end of max_gap, where the rows before were too late
+            assert (row["series"], ms(row["time"]) - STEP_MS) not in places
+            continue
         assert ms(row["time"]) - ms(row["forecast"]["start"]) < 4 * STEP_MS
         assert any(None not in each["lo"] for each in row["forecast"]["channels"].values())
     assert max(row["revision"] for row in live) < min(row["revision"] for row in final)
