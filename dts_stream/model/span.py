@@ -5,7 +5,7 @@
                  |<------------------- CORE --------------------->|
 
 The core is denoised. Its LIVE steps may have measurements. Its last AHEAD never do, and hold the
-forecast. A nowcast sees the last HISTORY steps before those, and its core is the SHORT_CORE.
+forecast. A nowcast sees only the HISTORY steps before those, and has the SHORT_CORE.
 """
 
 PAST, LEAD, WINDOW, MARGIN, AHEAD = 144, 8, 32, 16, 16

@@ -43,10 +43,10 @@ _NOW = LIVE - 1  # in a signal, which covers the last CORE steps
 
 
 class Evidence(NamedTuple):
-    """A row for each case. Sizes are in units of `unit`, which is in the frame's."""
+    """A row for each case. The first two are in units of `unit`, which is in the frame's."""
 
     inputs: Tensor  # (case, CANDIDATES + FEATURES): first the ways to depart that suit any target
-    curves: Tensor  # (case, SIGNALS, TARGETS) each signal's departure; all but one from the prior's
+    curves: Tensor  # (case, SIGNALS, TARGETS) each signal's change; the ties' less the prior's
     anchors: Tensor  # (case, ANCHORS) levels that the truth may well reach, in the frame's units
     unit: Tensor  # (case, TARGETS)
 
@@ -90,6 +90,7 @@ def gather(frame: Frame, prior: Prior, given: Posterior, cases: Tensor) -> Evide
     unit = stride * ratio.sqrt() + (sizes[:, 0] + sizes[:, 1:].mean(1)) / 8
     usual = unit[:, :1].where(since > 0, unit[:, 1:2])  # that of the first target not measured
 
+    # Ways to depart from the last measurement: its leads, its errors, and levels to return to.
     left_out = own(given.guidance.left_out_error(given.mean - given.forecast))
     errors = left_out.gather(1, (back[:, :3] - (LIVE - RECENT)).clamp_(min=0))
     anchored = own(prior.each(prior.anchored, batch))
@@ -99,6 +100,7 @@ def gather(frame: Frame, prior: Prior, given: Posterior, cases: Tensor) -> Evide
     levels[-1] *= shared(prior.each(prior.lag[:, :, -1].sum(1), batch))[:, None]
     candidates = torch.cat([*_leads(signals, earlier), errors, *levels], 1).div_(usual)
 
+    # All else only tells the network how far to trust each of those, and each curve.
     curves[:, 1 : _SOLVED.stop] -= curves[:, :1]
     curves.div_(unit[:, None])
     curves[:, _SOLVED.stop :] = squash(curves[:, _SOLVED.stop :])

@@ -23,8 +23,8 @@ from dts_stream.model.span import SHORT_CORE
 from dts_stream.model.training import live
 from dts_stream.model.training.optimiser import Optimiser, gradient_of, hidden_matrices
 
-_SPANS_A_TASK = 240  # making its examples then takes about as long as fitting its prior
-_DRAWING, _MOST_TASKS = 0.4, 8000  # a share of the time; so many tasks take 3 GB
+_SPANS_A_TASK = 240  # making its examples then takes a little longer than fitting its prior
+_DRAWING, _MOST_TASKS = 0.4, 8000  # a share of the time; so many tasks take 4 GB
 _BATCH, _RATE, _DECAY, _WARM_UP = 2048, 3e-3, 0.1, 50
 _COOLING = 0.7  # the last share of the time, over which the rate falls to nothing
 
@@ -52,7 +52,6 @@ def fit(
     seconds: float,
     rng: np.random.Generator,
     each: Callable[..., Iterator],
-    clock: Callable[[], float] = time.monotonic,
 ) -> int:
     """Descend on what `draw_examples` gave, end to end. Returns the number of steps."""
     weights: dict[str, Tensor] = dict(nowcaster.named_parameters())
@@ -76,8 +75,8 @@ def fit(
             made = nowcaster(evidence, context)
         return gradient_of(live.loss(made, truth, weight), optimiser.weights)
 
-    began, step = clock(), 0
-    while (left := 1 - (clock() - began) / seconds) > 0:
+    began, step = time.monotonic(), 0
+    while (left := 1 - (time.monotonic() - began) / seconds) > 0:
         step += 1
         batches = [(rng.integers(len(examples[0]), size=_BATCH // 2), way) for way in (False, True)]
         mean = torch.stack(list(each(gradient, batches))).mean(0)

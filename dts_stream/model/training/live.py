@@ -24,7 +24,7 @@ _RELATIVE = 0.25  # how far the weights lie from plain absolute error toward rel
 
 
 class Examples(NamedTuple):
-    """A row for each case. The first four are its `Evidence`; sizes are in its channel's pace."""
+    """A row for each case. The first four are its `Evidence`. The unit is its channel's pace."""
 
     inputs: Tensor
     curves: Tensor
