@@ -48,11 +48,7 @@ def lines(message: Fields, forecast: bool) -> Iterator[str]:
     elif is_window(message):
         yield from _steps(message, series, message["step_ms"])
     else:
-        suffixes = "", "__flag", "__lo", "__hi", "__suspect"
-        stems = channels_of(message).items()
-        cells = {
-            name: Cell(*(message.get(stem + each) for each in suffixes)) for name, stem in stems
-        }
+        cells = {name: _row_cell(message, stem) for name, stem in channels_of(message).items()}
         yield _line(message["time"], series, cells)
     if forecast and (ahead := message.get("forecast")):
         cells = {name: _cell(each, -1) for name, each in ahead["channels"].items()}
@@ -74,6 +70,13 @@ def _cell(channel: dict[str, Any], step: int) -> Cell:
     flag = channel["flags"][step] if channel.get("flags") else "imputed"
     value, lo, hi = (channel[field][step] for field in ("values", "lo", "hi"))
     return Cell(value, flag, lo, hi, step in (channel.get("suspect") or ()))
+
+
+def _row_cell(row: Fields, stem: str) -> Cell:
+    return Cell(
+        *(row[stem + suffix] for suffix in ("", "__flag", "__lo", "__hi")),
+        row.get(f"{stem}__suspect", False),
+    )
 
 
 def _line(time: str, series: str, cells: dict[str, Cell]) -> str:

@@ -118,8 +118,9 @@ class Windower:
         most = math.inf if revisions or attempts else self._turn()
         while roster.closing and most > 0:  # a change of rate adds to it, as does a long backlog
             for key in list(roster.closing):
-                if most <= 0 or (since_ms := roster.closing.pop(key, None)) is None:
+                if most <= 0 or key not in roster.closing:
                     continue
+                since_ms = roster.closing.pop(key)
                 for track, heading, item in self._collect(key, since_ms, NEVER, flush, most=most):
                     attempt, most = attempts.get((key, item.window)), most - 1
                     yield track, heading._replace(attempt=attempt) if attempt else heading, item
