@@ -73,10 +73,8 @@ def _cell(channel: dict[str, Any], step: int) -> Cell:
 
 
 def _row_cell(row: Fields, stem: str) -> Cell:
-    return Cell(
-        *(row[stem + suffix] for suffix in ("", "__flag", "__lo", "__hi")),
-        row.get(f"{stem}__suspect", False),
-    )
+    value, flag, lo, hi = (row[stem + suffix] for suffix in ("", "__flag", "__lo", "__hi"))
+    return Cell(value, flag, lo, hi, row.get(f"{stem}__suspect", False))
 
 
 def _line(time: str, series: str, cells: dict[str, Cell]) -> str:
