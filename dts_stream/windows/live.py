@@ -1,6 +1,6 @@
 """Which steps have a live row due: by a reading, by its absence, or by a long silence.
 
-Nothing here changes a series' readings, so the final windows do not depend on it.
+Nothing here changes a series' readings. The final windows only get their phase sooner.
 """
 
 import heapq
@@ -146,13 +146,22 @@ class Live:
     def _watch(self, key: str, track: Track, pace: Pace) -> None:
         if key not in self._watched:
             self._watched.add(key)
-            heapq.heappush(self._deadlines, (_deadline_ms(pace, track.rules.step_ms), key))
+            # No later than this, since the deadline comes nearer if the delay shrinks.
+            latest_ms = self._roster.clock.now_ms + track.rules.fresh_ms
+            at_ms = min(_deadline_ms(pace, track.rules.step_ms), latest_ms)
+            heapq.heappush(self._deadlines, (at_ms, key))
 
     def _resume(self) -> None:
         """Take up the series that were restored from saved state."""
         self._resumed = True
         for key, track in self._roster.active.items():
-            if (pace := track.head.pace) and not track.head.ended:
+            head, rules = track.head, track.rules
+            if not (pace := head.pace) or head.ended:
+                continue
+            # It is no longer filled, or has gone on under a job that sent no live rows.
+            if rules.kind.refusal or head.front > pace.heard + rules.patience:
+                head.pace = None
+            else:
                 self._watch(key, track, pace)
                 if pace.waiting:
                     self._waiting[key] = None

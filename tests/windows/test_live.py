@@ -87,6 +87,24 @@ def test_a_missed_step_waits_for_the_usual_delay_however_wrong_the_clock(delay, 
         assert run.when(step + shift) == [pytest.approx(step + delay + 0.5 * (step == 20))]
 
 
+def test_a_clock_that_is_put_right_is_followed():
+    run = LiveRun()
+    run.play([*steady(range(20), shift=-86_400), *steady(n for n in range(20, 40) if n != 35)], 40)
+    assert [run.when(step) for step in (20, 35)] == [[20], [35.5]]
+
+
+def test_a_series_that_went_on_without_live_rows_is_not_called_offline():
+    run = LiveRun()
+    run.play(steady(range(10)), 10)
+    with_live, run.config = run.config, LiveRun(live="").config
+    run.restart()
+    run.play(steady(range(30)), 30)
+    run.config = with_live
+    run.restart()
+    rows = run.play(steady([32]), 33)
+    assert rows[-1][:2] == (32, 32) and not any(row.offline for row in rows)
+
+
 def test_a_logger_that_uploads_ten_steps_at_once_is_not_estimated_in_between():
     run = LiveRun(max_gap=48)
     run.play([(n - n % 10 + 9, n, n, n) for n in range(80)], 80)
