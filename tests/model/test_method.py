@@ -76,7 +76,8 @@ def test_a_large_matrix_is_inverted_from_its_lower_triangle_and_fails_alone():
     matrices[2, 150, 150] = -1
     root, failed = inverse_root(matrices.tril())
     assert failed.tolist() == [False, False, True]
-    torch.testing.assert_close((root.mT @ root)[:2], matrices[:2].inverse(), atol=1e-3, rtol=0)
+    # NumPy's, as torch's batched inverse of this size fails once its thread count has been set.
+    np.testing.assert_allclose((root.mT @ root)[:2], np.linalg.inv(matrices[:2].numpy()), atol=1e-3)
 
 
 def test_a_batch_of_whole_grains_is_filled_as_any_other():
