@@ -123,6 +123,8 @@ class _KafkaThrottle(logging.Filter):
             return True
         if time.monotonic() < self._next_at:
             return False
+        cause = f" {type(record.exc_info[1]).__name__}" if record.exc_info else ""
+        record.msg, record.args = f"Kafka client: {record.getMessage()}{cause}", ()
         self._next_at, record.exc_info = time.monotonic() + KAFKA_LOG_S, None
         return True
 

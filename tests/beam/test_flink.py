@@ -30,6 +30,7 @@ from tests.stream.checks import (
     highest,
     measurements,
     messages,
+    own_lines,
     scrape,
 )
 from tests.stream.released import FIELDS, MODEL, measured
@@ -113,7 +114,7 @@ def test_output_equals_the_embedded_workers_and_fill(start, fleet, topics):
     ours, theirs = topics(3), topics(3)
     fleet.send(ours)
     run = start(fleet.model, ours, "--until-end")
-    assert run.process.wait(300) == 0 and run.log.read_text() == ""
+    assert run.process.wait(300) == 0 and own_lines(run.log.read_text()) == []
     fleet.check(ours.windows())
     config = theirs.config(input={"topic": ours.input})
     run_worker(str(fleet.model), config, True, threading.Event())
@@ -141,7 +142,7 @@ def test_a_timer_flushes_a_silent_series_and_its_expiry_outlasts_the_run(
 
     run.until(topics.has_committed_all)
     assert run.end(signal.SIGTERM) == 0
-    assert run.log.read_text() == "INFO stopping\n"
+    assert own_lines(run.log.read_text()) == ["INFO stopping"]
 
     back = messages("quiet", [100, 101], QUICK_STEP_MS)
     topics.send(back)

@@ -21,7 +21,15 @@ from dts_stream.monitoring import export
 from dts_stream.stream.publisher import Publisher
 from tests.beam.support import assert_same, gappy, revisions
 from tests.services import unavailable
-from tests.stream.checks import eventually, given, measurements, messages, scrape, succeed
+from tests.stream.checks import (
+    eventually,
+    given,
+    measurements,
+    messages,
+    own_lines,
+    scrape,
+    succeed,
+)
 
 pytestmark = pytest.mark.kafka
 
@@ -179,7 +187,7 @@ def test_the_command_runs_the_pipeline_without_noise(topics, model_dir):
     topics, sent = topics(), gappy(SERIES, range(40))
     topics.send(sent)
     options = "--runner", "DirectRunner", "--until-end", "--metrics-port", free_port()
-    assert succeed("run", "--model", model_dir, *topics.options, *options) == ""
+    assert own_lines(succeed("run", "--model", model_dir, *topics.options, *options)) == []
     assert measurements(topics.windows()) == given(sent)
 
 

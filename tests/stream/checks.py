@@ -75,6 +75,11 @@ def succeed(*arguments):
     return done.stderr
 
 
+def own_lines(log):
+    """Without what the Kafka client says by chance, as it closes or when the machine is busy."""
+    return [line for line in log.splitlines() if "Kafka client: " not in line]
+
+
 def eventually(check, timeout_s=PATIENCE_S):
     deadline = time.monotonic() + timeout_s
     while not (result := check()):
