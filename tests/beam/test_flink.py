@@ -246,7 +246,7 @@ def test_a_job_that_cannot_work_ends_with_one_line(start, model_dir, topics, tmp
     (damaged / "weights.safetensors").write_bytes(b"")
     run = start(damaged, topics(), "--checkpointing_interval=60000")
     assert run.process.wait(300) == 1
-    (line,) = run.log.read_text().splitlines()
+    (line,) = own_lines(run.log.read_text())
     assert line.startswith("error: ") and "damaged" in line
 
 

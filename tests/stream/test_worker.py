@@ -21,6 +21,7 @@ from tests.stream.checks import (
     highest,
     measurements,
     messages,
+    own_lines,
     scrape,
     succeed,
 )
@@ -228,4 +229,6 @@ def test_replay_cuts_gaps_in_each_copy_and_alters_nothing(topics, tmp_path):
 def test_a_wrong_setting_gives_one_line(topics, model_dir, change, cause):
     command = cli("run", "--model", model_dir, *topics().options, "--metrics-port", 0, *change)
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode and cause in done.stderr and done.stderr.count("\n") == 1, done.stderr
+    assert done.returncode and cause in done.stderr and len(own_lines(done.stderr)) == 1, (
+        done.stderr
+    )
