@@ -112,7 +112,7 @@ def _entries(windower: Windower, keys: Iterable[str], whole: bool) -> Iterator[b
     for key in keys:
         if newcomer := roster.newcomers.get(key):
             entry.newcomers[key] = newcomer
-            size += 16 * sum(newcomer.counts.values())
+            size += 16 * (sum(newcomer.counts.values()) + len(newcomer.repeats))
         elif track := roster.find(key):
             if (number := numbers.setdefault(id(track.schema), len(numbers))) == len(entry.schemas):
                 entry.schemas.append(track.schema)

@@ -1,6 +1,7 @@
 """A series' first readings, held until they show its step and its channels."""
 
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import Protocol
 
 import msgspec
@@ -25,11 +26,16 @@ class Newcomer(msgspec.Struct, array_like=True):
     # Of its first field: the last time, and the shortest interval so far.
     last_ms: int | None = None
     apart_ms: int = 0
+    # By place among the readings, the times of the messages that repeated it. They say nothing of
+    # the series, but can count toward a revision.
+    repeats: list[tuple[int, int]] = []
 
     def add(self, time_ms: int, sent_ms: int, fields: Fields, arrival_ms: float) -> bool:
         """Returns whether there are now enough."""
-        if any(time_ms == at and fields == same for at, _, same in self.readings[-FIRST_LOOK:]):
-            return False
+        for place in range(len(self.readings))[-FIRST_LOOK:]:
+            if self.readings[place][::2] == (time_ms, fields):
+                self.repeats.append((place, sent_ms))
+                return len(self.repeats) >= MOST_READINGS
         self.readings.append((time_ms, sent_ms, fields))
         self.moved_ms, most = arrival_ms, 0
         for name in fields:
@@ -62,7 +68,9 @@ class Newcomer(msgspec.Struct, array_like=True):
         return np.array([at for at, _ in pairs], np.int64), np.array([v for _, v in pairs])
 
     def as_readings(self, series: str) -> Readings:
-        time_ms, sent_ms, fields = zip(*self.readings, strict=True)
+        own = [(place, sent_ms) for place, (_, sent_ms, _) in enumerate(self.readings)]
+        places, sent_ms = zip(*sorted(own + self.repeats, key=itemgetter(0)), strict=True)
+        time_ms, _, fields = zip(*map(self.readings.__getitem__, places), strict=True)
         count, times = len(fields), (np.array(each, np.int64) for each in (time_ms, sent_ms))
         return Readings(
             [series] * count,

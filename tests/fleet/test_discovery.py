@@ -9,7 +9,7 @@ from dts_stream.errors import DtsError
 from dts_stream.model.training import train
 from dts_stream.windows.batch import Series
 from tests.fleet.support import Core, numbers, readings
-from tests.stream.checks import FIRST_MS, measurements
+from tests.stream.checks import FIRST_MS, highest, measurements
 
 NAMES = ["pump-1", "pump-2", "weather-1", "meter-1"]
 
@@ -165,3 +165,12 @@ def test_a_series_with_one_of_a_models_channels_and_no_other_is_served_by_a_sole
     assert measurements(Core(models / "pump").send(sent).windows) == numbers(sent)
     core = Core(models / "pump", models / "meter").send(sent)
     assert not core.windows and core.rejected["no_model", "pump-1"] == 60
+
+
+def test_a_newcomers_revision_does_not_depend_on_when_a_repeat_comes():
+    sent = readings("pump-1", 60)
+    rival, revisions = sent[1] | {"time": sent[1]["time"] + 900}, []
+    for place in (3, 30):  # before the series is settled, and after
+        core = Core().send([*sent[:2], rival, *sent[2:place], sent[1], *sent[place:]])
+        revisions.append({name: each["revision"] for name, each in highest(core.windows).items()})
+    assert revisions[0] == revisions[1]
