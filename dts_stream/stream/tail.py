@@ -4,14 +4,13 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from dts_stream.config import Config
 from dts_stream.formats.columns import channels_of
 from dts_stream.formats.encode import read_output
-from dts_stream.formats.shapes import Fields, is_window
-from dts_stream.formats.times import format_time
+from dts_stream.formats.shapes import Fields, is_live, is_window
+from dts_stream.formats.times import epoch_ms, format_time
 from dts_stream.stream import clients
 
 _NAME_WIDTH, _VALUE_WIDTH = 14, 17
@@ -43,7 +42,7 @@ def follow(config: Config, topics: Sequence[str], last: int, stay: bool) -> Iter
 
 def lines(message: Fields, forecast: bool) -> Iterator[str]:
     series = _printable(message["series"]).ljust(_NAME_WIDTH)
-    if message.get("offline"):
+    if is_live(message) and message["offline"]:
         yield f"{message['time']}  {series}  offline"
     elif is_window(message):
         yield from _steps(message, series, message["step_ms"])
@@ -56,14 +55,11 @@ def lines(message: Fields, forecast: bool) -> Iterator[str]:
 
 
 def _steps(window: Fields, series: str, step_ms: int) -> Iterator[str]:
-    start_ms, channels = (
-        datetime.fromisoformat(window["start"]).timestamp() * 1000,
-        window["channels"],
-    )
+    start_ms, channels = epoch_ms(window["start"]), window["channels"]
     for step in range(len(next(iter(channels.values()))["values"])):
         cells = {name: _cell(each, step) for name, each in channels.items()}
         if any(cell.value is not None for cell in cells.values()):
-            yield _line(format_time(round(start_ms) + step * step_ms), series, cells)
+            yield _line(format_time(start_ms + step * step_ms), series, cells)
 
 
 def _cell(channel: dict[str, Any], step: int) -> Cell:

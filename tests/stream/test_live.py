@@ -106,3 +106,9 @@ def test_an_estimate_is_shown_with_the_digits_that_its_interval_warrants():
         )
     (line,) = lines(row, forecast=True)
     assert line.split()[2:] == ["a", "~12.35", "±0.15", "b", "1000000?", "c", "-"]
+
+
+def test_a_final_row_with_a_channel_named_offline_is_shown_as_any_other():
+    cells = {"offline": 1.0, "offline__flag": "measured", "offline__lo": None, "offline__hi": None}
+    (line,) = lines({"series": "s", "time": "2027-01-01T00:00:00Z"} | cells, forecast=False)
+    assert line.split()[2:] == ["offline", "1"]
