@@ -15,13 +15,14 @@ from dts_stream.model.span import AHEAD, SPAN
 
 _FEWEST = 8  # readings, to judge one of them by
 _TAIL = 12  # a span's bulk is all but one in so many of its readings, at each end
-_LONGEST_BURST = 3  # readings: whatever lasts longer really happened
+_LONGEST_BURST = 3  # readings: whatever lasts longer really happened, unless it is absurd
 # A wild reading departs from its neighbours by so many ranges of the rest of its span.
 _RANGES, _RANGES_UNAIDED = 1.5, 4.0  # with a history's `leap` to go by, and without
 _BURST_FACTOR = 5  # two or three in a row, or one at a start, must depart so much further
 # With no history, nothing says how hard it may rain. Only a code such as 9999 is surely wild, or
 # so many ranges of the drizzle before.
 _CODE, _RANGES_FROM_REST = 9000.0, 200
+_ABSURD = 200  # times both a history's `leap` and the span's range, and a code's size too
 _IDLE = 0.1  # of the level after a start: the most before it
 _BELOW_REST = 10  # below a rest at zero, a departure counts so many times
 _LEAP_FACTOR = 3  # on the largest usual departure in a history
@@ -65,9 +66,9 @@ def screen(values: np.ndarray, channels: tuple[Channel, ...]) -> Suspects:
         odd = 2 * beyond > np.maximum(limits.ranges * (high - low), limits.leap)
         rows, which = np.nonzero(odd & (count >= _FEWEST))
         if len(rows):
-            found.wild[rows, :, which] = _wild(
-                values[rows, :, which], limits.leap[which], limits.ranges[which]
-            )
+            columns, leap = values[rows, :, which], limits.leap[which]
+            absurd = _absurd(columns, low[rows, which], high[rows, which], leap)
+            found.wild[rows, :, which] = absurd | _wild(columns, leap, limits.ranges[which])
     rows, which = np.nonzero((repeats + 2) * _PROBE > limits.still)
     if len(rows):
         _mark_stuck(found.stuck, values, rows, which, channels)
@@ -174,6 +175,17 @@ def _wild(columns: np.ndarray, leap: np.ndarray, ranges: np.ndarray) -> np.ndarr
     wild = np.empty(columns.shape, bool)
     np.put_along_axis(wild, order, excess > np.where(burst, _BURST_FACTOR, 1), 1)
     return wild
+
+
+def _absurd(columns: np.ndarray, low: np.ndarray, high: np.ndarray, leap: np.ndarray) -> np.ndarray:
+    """Longer bursts far outside the bulk, once they are over.
+
+    Only a history tells them from a machine's short run, so none is found without its `leap`.
+    """
+    beyond = np.maximum(columns - high[:, None], low[:, None] - columns)
+    far = np.maximum(_ABSURD * np.maximum(leap, high - low), _CODE)[:, None]
+    is_over = np.logical_or.accumulate((beyond <= far)[:, ::-1], axis=1)[:, ::-1]
+    return (beyond > far) & is_over & (leap > 0)[:, None]
 
 
 def _runs(readings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

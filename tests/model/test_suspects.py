@@ -43,6 +43,20 @@ def test_a_wild_reading_is_kept_and_marked_and_moves_no_estimate(model, wild, co
     )
 
 
+@pytest.mark.parametrize("count", [4, 12])
+def test_with_a_history_a_longer_burst_of_absurd_readings_moves_no_estimate(count):
+    model, spiked, lost = fit(plant.simulate(3000)), GAPPY.copy(), GAPPY.copy()
+    burst = slice(FIRST + 320, FIRST + 320 + count)  # at a window's start, which sees its end
+    spiked[burst, 3], lost[burst, 3] = 65535 + np.arange(count), np.nan
+    ours, clean = (fill_spans(model, spans_of(values), 48) for values in (spiked, lost))
+    assert suspects(model, spiked) == [(step, 3) for step in range(burst.start, burst.stop)]
+    imputed = ours.flags == Flag.IMPUTED
+    imputed[:10] = False  # the window before sees only its beginning, which may be a real step
+    np.testing.assert_allclose(
+        ours.estimate.bands[:, imputed], clean.estimate.bands[:, imputed], 1e-5
+    )
+
+
 def test_a_wild_newest_reading_moves_no_forecast(model):
     spiked, lost = spans_of(TRUTH), spans_of(TRUTH)
     spiked.values[:, -1, 0], lost.values[:, -1, 0] = 1e6, np.nan
