@@ -14,7 +14,7 @@ from dts_stream.beam.elements import Output, Work
 from dts_stream.beam.worker import read_bytes, serve_metrics
 from dts_stream.config import Config
 from dts_stream.stream import steps
-from dts_stream.stream.live import Nowcaster
+from dts_stream.stream.live import LiveFiller
 from dts_stream.windows.readings import Heading
 from dts_stream.windows.windower import MOST_RETRIES
 
@@ -49,7 +49,7 @@ class _Resident:
     """Beam lets go of this when no DoFn uses it, or at exit, and says nothing."""
 
     def __init__(self, models: "Models", config: Config) -> None:
-        self.models, self.nowcaster = models, Nowcaster(models, config)
+        self.models, self.live_filler = models, LiveFiller(models, config)
         weakref.finalize(self, models.close)
 
 
@@ -78,7 +78,7 @@ class Handler(ModelHandler[Work, Output, Any]):
             [],
             dead_letters=[letter for work in batch for letter in work.dead_letters],
             tickets=[work.ticket for work in batch if work.ticket],
-            live=list(model.nowcaster.process(work.live for work in batch if work.live)),
+            live=list(model.live_filler.process(work.live for work in batch if work.live)),
         )
         for ready in steps.gather(work.ready for work in batch if work.ready):
             messages, failed = steps.process(model.models, ready, self._config)

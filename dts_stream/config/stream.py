@@ -87,6 +87,10 @@ class OutputConfig(Section, frozen=True):
         if self.live_topic:
             check_topic(self.live_topic)
 
+    @property
+    def topics(self) -> list[str]:
+        return [name for name in (self.topic, self.dead_letter_topic, self.live_topic) if name]
+
 
 class LimitsConfig(Section, frozen=True):
     message_bytes: Count = 1_000_000

@@ -33,13 +33,12 @@ class Encoder(NamedTuple):
     model: str
     channels: Sequence[str]
     step_ms: int
-    key: str = "series"  # the field that is the Kafka key
-    output: OutputConfig = OutputConfig()
-    codec: Codec = JSON
+    output: OutputConfig
+    codec: Codec
 
     @classmethod
     def of(cls, config: Config, model: str, channels: Sequence[str], step_ms: int) -> Self:
-        return cls(model, channels, step_ms, config.output.key, config.output, output_codec(config))
+        return cls(model, channels, step_ms, config.output, output_codec(config))
 
     def windows(self, ready: Ready, filled: Filled, forecast: Forecast | None) -> Iterator[Message]:
         """One message for each window."""
@@ -75,31 +74,31 @@ class Encoder(NamedTuple):
             }
             if reason:
                 message["fallback"] = reason
-            yield _keyed(message, self.key, write(message))
+            yield _keyed(message, self.output.key, write(message))
 
     def rows(self, ready: Ready, filled: Filled) -> Iterator[Message]:
         """One flat message for each step, with the columns of the output table."""
         shape, rows = self._rows(ready, filled, filled.fallback, live=False)
         write = self.codec.writer(self.output.topic, shape)
-        return (_keyed(row, self.key, write(row)) for row in rows)
+        return (_keyed(row, self.output.key, write(row)) for row in rows)
 
     def live(
-        self, ready: Ready, filled: Filled, forecast: Forecast | None, offline: np.ndarray
+        self, ready: Ready, filled: Filled, forecast: Forecast, offline: np.ndarray
     ) -> Iterator[Message]:
         """A row for each window of one step, with its forecast unless that is all NaN."""
         forecasts: list[Fields | None] = [None] * len(ready)
-        reasons = filled.fallback
-        if forecast:
-            bands = forecast.estimate.bands.transpose(1, 3, 0, 2)  # (row, channel, band, time)
-            rows = np.flatnonzero(~np.isnan(bands[:, :, 0]).all(axis=(1, 2))).tolist()
-            for row, cells in zip(rows, bands[rows].tolist(), strict=True):
-                channels = {
-                    name: {"values": values, "lo": lo, "hi": hi}
-                    for name, (values, lo, hi) in zip(self.channels, cells, strict=True)
-                }
-                start = self._time(forecast.start[row], ready.headings[row])
-                forecasts[row] = {"start": start, "channels": channels}
-            reasons = [own or ahead for own, ahead in zip(reasons, forecast.fallback, strict=True)]
+        bands = forecast.estimate.bands.transpose(1, 3, 0, 2)  # (row, channel, band, time)
+        rows = np.flatnonzero(~np.isnan(bands[:, :, 0]).all(axis=(1, 2))).tolist()
+        for row, cells in zip(rows, bands[rows].tolist(), strict=True):
+            channels = {
+                name: {"values": values, "lo": lo, "hi": hi}
+                for name, (values, lo, hi) in zip(self.channels, cells, strict=True)
+            }
+            start = self._time(forecast.start[row], ready.headings[row])
+            forecasts[row] = {"start": start, "channels": channels}
+        reasons = [
+            own or ahead for own, ahead in zip(filled.fallback, forecast.fallback, strict=True)
+        ]
         shape, messages = self._rows(ready, filled, reasons, live=True)
         write = self.codec.writer(self.output.live_topic, shape)
         for message, silent, ahead in zip(messages, offline.tolist(), forecasts, strict=True):

@@ -7,6 +7,7 @@
     network/             the denoiser
     live/                the nowcaster, for the newest step
     chain, guided, paper the two presets, on tensors
+    weights              either of them as bytes
     screening, view      suspect measurements, and what the network is shown
     variograms, kriging  a long gap in closed form; `bridging` and `counters` add the kinds
     imputer              the interface outward, on arrays; `folder` is its form on disk

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import safetensors.torch
 import torch
 
 from dts_stream.config.channels import ChannelConfig
 from dts_stream.errors import DtsError
-from dts_stream.model import folder, kinds, migration
+from dts_stream.model import folder, kinds, weights
 from dts_stream.model.bridging import Climate
 from dts_stream.model.chain import Noise
 from dts_stream.model.cuda_graphs import CudaGraphs, capacity_of
@@ -24,7 +23,6 @@ from dts_stream.model.devices import (
     in_chunks,
     keep_freed_memory,
     pick_device,
-    seeded,
 )
 from dts_stream.model.estimate import Estimate
 from dts_stream.model.folder import BASE, ModelInfo, Reader
@@ -46,21 +44,6 @@ _loaded: dict[tuple[str, str, str], "Imputer"] = {}
 _loading = threading.Lock()
 
 
-def _assemble(
-    info: ModelInfo, weights: migration.Weights
-) -> tuple[ModelInfo, GuidedModel | PaperModel]:
-    released = info.format < folder.FORMAT
-    if released:
-        info = migration.migrate_info(info, folder.read_info(BASE))
-    with seeded(0):
-        model = PaperModel(info) if info.recipe.preset == "paper" else GuidedModel(info)
-    if released:
-        base = safetensors.torch.load(folder.read_file(BASE, folder.WEIGHTS))
-        weights = migration.migrate_weights(info, weights, model.state_dict(), base)
-    model.load_state_dict(weights)
-    return info, model
-
-
 @lru_cache(_RESIDENT)
 def _bind(networks: tuple[Denoiser, Nowcaster], info: ModelInfo) -> "Imputer":
     device = next(networks[0].parameters()).device
@@ -75,7 +58,7 @@ class Imputer:
         self.model = model.eval().requires_grad_(False)
         keep_freed_memory()
         self.device = str(next(model.parameters()).device)
-        self.info = info if info.id else info.signed(self._weights())
+        self.info = info if info.id else info.signed(weights.dump(self.model))
         on_cuda = self.device.startswith("cuda")
         self.graphs = CudaGraphs(model) if on_cuda and isinstance(model, GuidedModel) else None
 
@@ -88,11 +71,8 @@ class Imputer:
         key = str(path), info.id, str(target)
         with _loading:
             if key not in _loaded:
-                raw = folder.read_file(path, folder.WEIGHTS, read)
-                if info.signed(raw).id != info.id:
-                    raise DtsError(f"the model in {path} is damaged or edited; restore or retrain")
                 with cores(target):
-                    info, model = _assemble(info, safetensors.torch.load(raw))
+                    info, model = weights.load(path, info, read)
                     model.to(target).prepare()
                 if len(_loaded) >= _RESIDENT:
                     del _loaded[next(iter(_loaded))]
@@ -114,11 +94,11 @@ class Imputer:
         )
 
     def save(self, path: str | Path) -> None:
-        folder.write_folder(path, self.info, self._weights())
+        folder.write_folder(path, self.info, weights.dump(self.model))
 
     def files(self) -> tuple[bytes, bytes]:
         """The contents of its folder: the description, and the weights."""
-        return msgspec.json.encode(self.info), self._weights()
+        return msgspec.json.encode(self.info), weights.dump(self.model)
 
     def climate(self, channel: int) -> Climate:
         """What is known in the long run of this channel's group."""
@@ -241,13 +221,6 @@ class Imputer:
         widest = max(map(len, self.info.groups))
         size = chunk_size(self.device, count, widest)
         in_chunks(self.device, count, size + -size % GRAIN if size > GRAIN else size, work)
-
-    def _weights(self) -> bytes:
-        state = self.model.state_dict()
-        state |= {name: state[name].half() for name in state if name.startswith("nowcaster.")}
-        return safetensors.torch.save(
-            {name: state[name].cpu().contiguous().clone() for name in state}
-        )
 
     def _tiles(self, own: slice, lookahead: int) -> Iterator[tuple[int, slice]]:
         """Split a window into pieces: each one's offset, and its place in the model's core.

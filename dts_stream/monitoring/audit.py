@@ -4,13 +4,14 @@ import math
 import threading
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from dts_stream.filling import Flag, MaxGap, fill_spans
+from dts_stream.model.folder import Channel
 from dts_stream.model.kinds import held, nearest_turn
 from dts_stream.model.view import View
 from dts_stream.monitoring import metrics
@@ -125,18 +126,35 @@ def score(model: "Imputer", spans: Spans, seeds: Iterable[int], max_gap: MaxGap)
     values = spans.values.copy()
     values[:, own][hidden] = np.nan
     filled = fill_spans(model, Spans(spans.layout, spans.start, values), max_gap)
-    estimate = filled.estimate
+    line, scored = straight_line(values)[:, own], hidden & (filled.flags == Flag.IMPUTED)
+    return compare(
+        filled.estimate.bands,
+        line,
+        np.where(scored, truth, np.nan),
+        spans.values,
+        model.info.columns,
+    )
+
+
+def compare(
+    bands: np.ndarray,
+    simple: np.ndarray,
+    truth: np.ndarray,
+    spans: np.ndarray,
+    columns: Sequence[Channel],
+) -> Scores:
+    """Score estimates, and the `simple` ones that they are to beat, wherever there is a truth."""
+    value, lo, hi = bands
     with np.errstate(all="ignore"):
         # Dividing by each span's spread lets channels and series of any scale add up.
-        spread = np.ma.masked_invalid(spans.values).std(axis=1, keepdims=True).filled(0)
-        moves = np.fmax.reduce(spans.values, axis=1) > np.fmin.reduce(spans.values, axis=1)
-        guesses = np.stack([estimate.value, straight_line(values)[:, own]])
-        truths = nearest_turn(truth, guesses, np.array([c.turn for c in model.info.columns]))
-        ours, line = np.abs(guesses - truths) / spread
-        scored = hidden & moves[:, None] & (filled.flags == Flag.IMPUTED) & np.isfinite(ours + line)
-    inside = (estimate.lo <= truths[0]) & (truths[0] <= estimate.hi)
-    sums = (np.where(scored, cells, 0).sum(axis=1) for cells in (1, inside, ours, line))
-    return Scores(*sums)
+        spread = np.ma.masked_invalid(spans).std(axis=1, keepdims=True).filled(0)
+        moves = np.fmax.reduce(spans, axis=1) > np.fmin.reduce(spans, axis=1)
+        guesses = np.stack(np.broadcast_arrays(value, simple))
+        truths = nearest_turn(truth, guesses, np.array([column.turn for column in columns]))
+        ours, theirs = np.abs(guesses - truths) / spread
+        scored = moves[:, None] & np.isfinite(ours + theirs + lo)
+    inside = (lo <= truths[0]) & (truths[0] <= hi)
+    return Scores(*(np.where(scored, cells, 0).sum(axis=1) for cells in (1, inside, ours, theirs)))
 
 
 def _gap(seed: int, window: int, channels: int) -> np.ndarray:

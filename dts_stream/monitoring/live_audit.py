@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from dts_stream.filling import Filled, Flag, Forecast
-from dts_stream.model.kinds import held, nearest_turn
+from dts_stream.model.kinds import held
 from dts_stream.monitoring import metrics
+from dts_stream.monitoring.audit import Scores, compare
 from dts_stream.windows.gaps import previous_measured
 from dts_stream.windows.readings import Ready
 
@@ -58,7 +59,7 @@ class LiveAuditor:
             self._make_room()
         for what in ("live", "forecast"):
             if own := [(c, row) for name, c, row in answered if name == what and c.kind == kind]:
-                metrics.live_audited(kind, what, *_score(own, ready, info))
+                metrics.live_audited(kind, what, *(s.sum() for s in _score(own, ready, info)))
 
     def _make_room(self) -> None:
         while len(self._estimates) > MOST_ESTIMATES:
@@ -68,22 +69,11 @@ class LiveAuditor:
             self._forecasts.popitem(last=False)
 
 
-def _score(
-    answered: list[tuple[_Claim, int]], ready: Ready, info: "ModelInfo"
-) -> tuple[int, int, float, float]:
-    """The values scored, those in their interval, and the summed errors: ours, the last value's."""
-    value, lo, hi = np.stack([claim.bands for claim, _ in answered], axis=1)
+def _score(answered: list[tuple[_Claim, int]], ready: Ready, info: "ModelInfo") -> Scores:
+    """Beside the last value."""
+    bands = np.stack([claim.bands for claim, _ in answered], axis=1)
     last = np.stack([claim.last for claim, _ in answered])[:, None]
-    spans, length = ready.spans.values[[row for _, row in answered]], value.shape[1]
+    spans, length = ready.spans.values[[row for _, row in answered]], bands.shape[2]
     truth = np.stack([ready.spans.take(row, c.first, c.first + length) for c, row in answered])
     truth[..., held(info.columns)] = np.nan
-    with np.errstate(all="ignore"):
-        # Dividing by each span's spread lets channels and series of any scale add up.
-        spread = np.ma.masked_invalid(spans).std(axis=1, keepdims=True).filled(0)
-        moves = np.fmax.reduce(spans, axis=1) > np.fmin.reduce(spans, axis=1)
-        guesses = np.stack(np.broadcast_arrays(value, last))
-        truths = nearest_turn(truth, guesses, np.array([column.turn for column in info.columns]))
-        ours, theirs = np.abs(guesses - truths) / spread
-        scored = moves[:, None] & np.isfinite(ours + theirs + lo)
-    inside = (lo <= truths[0]) & (truths[0] <= hi)
-    return int(scored.sum()), int(inside[scored].sum()), ours[scored].sum(), theirs[scored].sum()
+    return compare(bands, last, truth, spans, info.columns)

@@ -45,7 +45,7 @@ class _Made(NamedTuple):
     until: float  # on the monotonic clock, after which no row would take it
 
 
-class Nowcaster:
+class LiveFiller:
     """Keeps each series' last forecast. A process that lacks one makes it anew."""
 
     def __init__(self, models: "Models", config: Config) -> None:

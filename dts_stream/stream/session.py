@@ -23,7 +23,7 @@ from dts_stream.stream.committer import Committer
 from dts_stream.stream.exchange import Exchange, Mail
 from dts_stream.stream.feeder import Feeder
 from dts_stream.stream.group import Group, Offsets
-from dts_stream.stream.live import Nowcaster
+from dts_stream.stream.live import LiveFiller
 from dts_stream.stream.roots import Job, Root
 from dts_stream.stream.shard import Shard
 from dts_stream.stream.slices import Batch, Position, Slice, cut, shard_of
@@ -89,7 +89,7 @@ class Session:
         stops = self._shards[0].root.ends if self.alone and ends is not None else None
         live = bool(config.output.live_topic)
         self._source = Source(consumer, group.admin, config.input.topic, starts, stops, live)
-        self._nowcaster = Nowcaster(models, config)
+        self._live_filler = LiveFiller(models, config)
         self._feeder = Feeder(lambda ready: steps.process(models, ready, config), _has_gpu(config))
         self._exchange = None
         if owned and not self.alone:
@@ -178,7 +178,7 @@ class Session:
         for shard in self._shards.values():
             shard.advance(now_ms)
         live = (part for shard in self._shards.values() for part in shard.live())
-        for rows in self._nowcaster.process(live):
+        for rows in self._live_filler.process(live):
             with metrics.stage("publish"):
                 publisher.send(self._config.output.live_topic, rows.messages)
                 publisher.wait()

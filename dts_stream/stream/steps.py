@@ -59,8 +59,7 @@ def check(config: Config, catalogue: Catalogue) -> None:
         config.windows.check_channels(named)
     new_decoder(config, catalogue)
     output_codec(config)
-    to = config.output
-    topics = [*filter(None, (config.input.topic, to.topic, to.dead_letter_topic, to.live_topic))]
+    topics = config.input.topic, *config.output.topics
     if len(set(topics)) < len(topics):
         given = ", ".join(topics)
         raise DtsError(f"the input, output, dead-letter and live topics must differ: {given}")

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 def prepare_input(config: Config, wait: threading.Event | None = None) -> None:
     """Given `wait`, an absent input topic is waited for until that is set."""
     topic, state = config.input.topic, state_topic(config)
-    if state in (topic, *_written(config)):
+    if state in (topic, *config.output.topics):
         raise DtsError(f"the state topic {state} has another use; set kafka.state_topic")
     clients.check_topics(config.kafka, [topic], compact=state, wait=wait)
     with clients.explained(config.kafka), closing(clients.admin(config.kafka)) as admin:
@@ -31,7 +31,7 @@ def prepare_input(config: Config, wait: threading.Event | None = None) -> None:
 def prepare_output(config: Config) -> None:
     output = config.output
     # The live topic may be compacted, as every row of it is followed by a final one.
-    clients.check_topics(config.kafka, write=_written(config))
+    clients.check_topics(config.kafka, write=output.topics)
     with clients.explained(config.kafka), closing(clients.admin(config.kafka)) as admin:
         if output.key != "id" and "compact" in clients.cleanup_policy(admin, output.topic):
             raise DtsError(
@@ -43,8 +43,3 @@ def prepare_output(config: Config) -> None:
                 f"the topic {output.dead_letter_topic} is compacted, which would drop dead "
                 "letters; set its cleanup.policy to delete"
             )
-
-
-def _written(config: Config) -> list[str]:
-    output = config.output
-    return [name for name in (output.topic, output.dead_letter_topic, output.live_topic) if name]

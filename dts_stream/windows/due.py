@@ -100,7 +100,7 @@ def _around_gaps(track: Track, roster: Roster, start: int) -> Stretch | None:
     if not firsts:
         return None
     first = min(*firsts, start - rules.layout.context)
-    stop, page = max(*stops, stop + rules.layout.lookahead), track.index["page"]
-    roster.thaw(track, page[(page >= first // PAGE) & (page * PAGE < stop)])
+    stop = max(*stops, stop + rules.layout.lookahead)
+    roster.thaw_steps(track, first, stop)
     rows = track.rows.between(first, stop)
     return (rows.step, rows.values) if len(rows) else None

@@ -1,6 +1,6 @@
 """Readings onto the grid: the rules that files and streams share."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,8 +9,10 @@ DAY_MS = 24 * HOUR_MS
 ROUND_MS = (DAY_MS, HOUR_MS, 300_000, 60_000, 5000, 1000, 100, 10, 1)
 _FEWEST_ASTRAY = 8  # so many readings in a row do not lie far off the grid by jitter
 
+Times = TypeVar("Times", int, np.ndarray)
 
-def snap(time_ms: np.ndarray, step_ms: int) -> tuple[np.ndarray, np.ndarray]:
+
+def snap(time_ms: Times, step_ms: int) -> tuple[Times, Times]:
     """Each time's nearest step, and its signed distance from that step in ms. Halfway goes down."""
     step = (time_ms + (step_ms - 1) // 2) // step_ms
     return step, time_ms - step * step_ms

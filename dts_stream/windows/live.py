@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from operator import eq
 
+from dts_stream.windows.grid import snap
 from dts_stream.windows.live_spans import LiveReady, Step, as_live
 from dts_stream.windows.pace import Pace
 from dts_stream.windows.roster import Roster
@@ -30,8 +31,8 @@ class Live:
             return
         rules, now_ms = track.rules, self._roster.clock.now_ms
         step_ms, fresh_ms = rules.step_ms, rules.fresh_ms
-        step = (time_ms - pace.phase_ms + (step_ms - 1) // 2) // step_ms
-        step_time_ms = step * step_ms + pace.phase_ms
+        step, offset_ms = snap(time_ms - pace.phase_ms, step_ms)
+        step_time_ms = time_ms - offset_ms
         # A record's own time shows when it came, though we read it late. But it may be a device's.
         arrival_ms = min(max(sent_ms, self._level_ms), now_ms)
         if pace.sample(step_time_ms, arrival_ms, step_ms, fresh_ms):
@@ -82,7 +83,7 @@ class Live:
             return None
         if not pace or pace.phase_ms != phase_ms:
             step_ms = track.rules.step_ms
-            first = (int(track.logged()[:, 0].min()) - phase_ms + (step_ms - 1) // 2) // step_ms
+            first = snap(int(track.logged()[:, 0].min()) - phase_ms, step_ms)[0]
             first = min(first, int(self._roster.clock.now_ms) // step_ms)
             pace = head.pace = Pace(phase_ms, first - 1, first - 1)
         return pace

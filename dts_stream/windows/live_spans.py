@@ -49,8 +49,9 @@ def as_live(steps: Sequence[Step], roster: Roster) -> Iterator[LiveReady]:
 
 def _cut(steps: list[Step], roster: Roster) -> LiveReady:
     rules, columns = steps[0].track.rules, steps[0].track.columns
+    back = rules.live.context + PAGE * bool(rules.lasting)
     for each in steps:
-        _thaw(each.track, roster, each.step - rules.live.context - PAGE * bool(rules.lasting), each)
+        roster.thaw_steps(each.track, each.step - back, each.step + 1)
     values, counts = _spans(steps)
     headings, kept = [], []
     for row, (each, count) in enumerate(zip(steps, counts, strict=True)):
@@ -120,12 +121,6 @@ def _lay(rows: Rows, each: Step, span: np.ndarray) -> bool:
     return first < stop and step[stop - 1] == each.step
 
 
-def _thaw(track: Track, roster: Roster, first: int, each: Step) -> None:
-    if len(track.index) and first < (track.index[-1]["page"] + 1) * PAGE:
-        page = track.index["page"]
-        roster.thaw(track, page[(page >= first // PAGE) & (page * PAGE <= each.step)])
-
-
 def _held_before(each: Step) -> list[float]:
     rules = each.track.rules
     first = each.step - rules.live.context
@@ -145,6 +140,7 @@ def _before_gaps(each: Step, roster: Roster, span: np.ndarray) -> Stretch | None
             firsts += [left - lead_in(limit)] * (each.step - left <= limit)
     if not firsts:
         return None
-    _thaw(track, roster, first := min(*firsts, each.step - rules.live.context), each)
+    first = min(*firsts, each.step - rules.live.context)
+    roster.thaw_steps(track, first, each.step + 1)
     rows = track.preview(each.pace.phase_ms).between(first, each.step + 1)
     return rows.step, rows.values[:, track.columns or slice(None)]

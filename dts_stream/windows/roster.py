@@ -12,7 +12,7 @@ from dts_stream.windows.eras import earlier_key
 from dts_stream.windows.newcomer import Newcomer
 from dts_stream.windows.pages import Ref, Store
 from dts_stream.windows.rows import Rows
-from dts_stream.windows.rules import NEVER
+from dts_stream.windows.rules import NEVER, PAGE
 from dts_stream.windows.track import Folded, Track
 
 _PUT_BYTES = 2 << 20  # pages are stored in batches, since each call waits for the store
@@ -95,6 +95,11 @@ class Roster:
         before = track.size
         track.thaw(wanted, self.store, self.garbage)
         self.grown += track.size - before
+
+    def thaw_steps(self, track: Track, first: int, stop: int) -> None:
+        if len(track.index) and first < (track.index[-1]["page"] + 1) * PAGE:
+            page = track.index["page"]
+            self.thaw(track, page[(page >= first // PAGE) & (page * PAGE < stop)])
 
     def relieve(self) -> None:
         """Tidy before the next save, if much has come into memory."""

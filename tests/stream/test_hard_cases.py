@@ -16,7 +16,7 @@ from dts_stream.monitoring import metrics
 from dts_stream.state import journal
 from dts_stream.state.memory import MemoryStore
 from dts_stream.stream import steps
-from dts_stream.stream.live import Nowcaster
+from dts_stream.stream.live import LiveFiller
 from dts_stream.windows.windower import Windower
 from tests.stream.checks import FIRST_MS, as_table, highest
 
@@ -165,14 +165,14 @@ def test_a_counters_rise_is_spread_over_its_gap_once_the_end_is_known(model):
 def live_rows(model, frame, history, **windows):
     """After the history, each step's reading comes on time. Gives the rows by step."""
     stream, rows = Stream(model, windows=windows, output={"live_topic": "live"}), []
-    nowcaster, roster = Nowcaster(stream.model, stream.config), stream.windower.roster
+    live_filler, roster = LiveFiller(stream.model, stream.config), stream.windower.roster
     for step in range(history, len(frame)):
         for late_ms in (0, 0.6 * plant.STEP_MS):
             roster.clock.now_ms = roster.clock.level_ms = FIRST_MS + step * plant.STEP_MS + late_ms
             roster.clock.silence_ms = roster.clock.now_ms
             if not late_ms:
                 stream.add(frame[step * (step > history) : step + 1].dropna(how="all"))
-            rows += [m for part in nowcaster.process(stream.windower.live.due()) for m in part[0]]
+            rows += [m for part in live_filler.process(stream.windower.live.due()) for m in part[0]]
         stream.take()
         roster.tidy()
     rows = pd.DataFrame([json.loads(message.value) for message in rows])
