@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-_BLOCK = 36  # rows of the largest matrix that is better not halved
-
 
 def pick(signal: Tensor, index: Tensor) -> Tensor:
     """`signal.take(index)`, three times as fast."""
@@ -26,11 +24,8 @@ def positions(marked: Tensor, size: int) -> Tensor:
 def inverse_root(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """R with R'R the inverse of each positive definite matrix, and which ones were not that.
 
-    Only the lower triangle is read. The root of a failed one is of no use.
+    Only the lower triangle is read. The root of a failed one is zero.
     """
-    if matrices.is_cpu and matrices.shape[-1] > 2 * _BLOCK:
-        root = torch.zeros_like(matrices)
-        return root, _by_halves(matrices, root)
     factor, failed = torch.linalg.cholesky_ex(matrices)
     identity = torch.eye(matrices.shape[-1], device=matrices.device).expand_as(matrices)
     root = torch.linalg.solve_triangular(factor, identity, upper=False, left=False)
@@ -38,15 +33,14 @@ def inverse_root(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return root.masked_fill_(failed[:, None, None], 0), failed
 
 
-def _by_halves(matrices: Tensor, root: Tensor) -> Tensor:
-    """`inverse_root` into `root`, by Schur complements. Its products outrun LAPACK's solves."""
-    if matrices.shape[-1] <= _BLOCK:
-        root[:], failed = inverse_root(matrices)
-        return failed
-    head, tail = slice(matrices.shape[-1] // 2), slice(matrices.shape[-1] // 2, None)
-    first, second = root[:, head, head], root[:, tail, tail]
-    failed = _by_halves(matrices[:, head, head], first)
-    factor = matrices[:, tail, head] @ first.mT
-    failed |= _by_halves(matrices[:, tail, tail].baddbmm(factor, factor.mT, alpha=-1), second)
-    root[:, tail, head] -= second @ (factor @ first)
-    return failed
+def extend_root(root: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The next rows of `inverse_root`, from the `root` so far and the matrices' next `rows`.
+
+    These end at the diagonal. The work is in products, which outrun LAPACK's solves.
+    """
+    done = root.shape[-1]
+    if not done:
+        return inverse_root(rows)
+    factor = rows[..., :done] @ root.mT
+    own, failed = inverse_root(rows[..., done:].baddbmm(factor, factor.mT, alpha=-1))
+    return torch.cat([-own @ factor @ root, own], -1), failed

@@ -21,7 +21,7 @@ from dts_stream.model.products import GRAIN
 from dts_stream.model.sampling import diffusion
 from dts_stream.model.sampling.guidance import GradientGuidance, PriorGuidance
 from dts_stream.model.span import CORE, LIVE, PAST
-from dts_stream.model.tensors import inverse_root
+from dts_stream.model.tensors import extend_root, inverse_root
 from dts_stream.windows.batch import Spans
 from tests.model.support import LAYOUT, fit, pretrained, spans_of, with_gaps
 
@@ -74,7 +74,10 @@ def test_a_large_matrix_is_inverted_from_its_lower_triangle_and_fails_alone():
     factors = torch.randn(3, 157, 300)
     matrices = factors @ factors.mT / 300
     matrices[2, 150, 150] = -1
-    root, failed = inverse_root(matrices.tril())
+    root = torch.zeros_like(matrices)
+    root[:, :90, :90], failed = inverse_root(matrices[:, :90, :90].tril())
+    assert not failed.any()
+    root[:, 90:], failed = extend_root(root[:, :90, :90], matrices.tril()[:, 90:])
     assert failed.tolist() == [False, False, True]
     # NumPy's, as torch's batched inverse of this size fails once its thread count has been set.
     np.testing.assert_allclose((root.mT @ root)[:2], np.linalg.inv(matrices[:2].numpy()), atol=1e-3)

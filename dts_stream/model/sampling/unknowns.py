@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from dts_stream.model.tensors import inverse_root, positions
+from dts_stream.model.tensors import extend_root, positions
 
 _JITTER = 1e-5  # keeps the factorisation of a very smooth prior sound in float32
-_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 28}  # of one batched product: a CPU's cache, or 1 GB
+_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 28}  # of one batched product: a CPU's cache, or 1 GB
+_GRAIN = 8  # floats in a vector register: products are a fifth slower on other sizes
 _UNKNOWNS_A_BLOCK, _MOST_BLOCKS = 16, 6
 _WORTH_A_BATCH = 20_000  # entries of padding that cost as much as one more batch does
 
@@ -65,7 +66,7 @@ class Unknowns:
         """
         length, counts = self.missing.shape[1], self.counts
         octave = 2 ** counts.clamp(min=32).log2().floor().long()
-        grain = (octave // 8).clamp(min=8) if counts.is_cpu else octave.clamp(64, 128)
+        grain = (octave // 16).clamp(min=_GRAIN) if counts.is_cpu else octave.clamp(64, 128)
         sizes, order = ((counts + grain - 1) // grain * grain).clamp(max=length).sort(stable=True)
         found, windows = (part.tolist() for part in sizes.unique_consecutive(return_counts=True))
         first = stop = 0
@@ -86,40 +87,43 @@ class Unknowns:
         length = self.missing.shape[1]
         index = positions(self.missing.index_select(0, rows), size)
         real = (torch.arange(size, device=rows.device) < self.counts[rows, None]).float()
-        precision = self._precision(rows, index, real, blocks)
-        precision.diagonal(dim1=1, dim2=2).mul_(1 + _JITTER).add_(1 - real)
-        root, self.failed[rows] = inverse_root(precision)
-        root.diagonal(dim1=1, dim2=2).mul_(real)
-        return _System(rows[:, None] * length + index, root, root.square().sum(1))
+        root, variance = real.new_zeros(len(rows), size, size), torch.zeros_like(real)
+        failures = []
+        for top, stop, precision in self._precision(rows, index, real, blocks):
+            precision.diagonal(top, 1, 2).mul_(1 + _JITTER).add_(1 - real[:, top:stop])
+            more, failed = extend_root(root[:, :top, :top], precision)
+            more.diagonal(top, 1, 2).mul_(real[:, top:stop])
+            root[:, top:stop, :stop] = more
+            variance[:, :stop].add_(more.square_().sum(1))
+            failures.append(failed)
+        self.failed[rows] = torch.stack(failures).any(0)
+        return _System(rows[:, None] * length + index, root, variance)
 
-    def _precision(self, rows: Tensor, index: Tensor, real: Tensor, blocks: int) -> Tensor:
+    def _precision(
+        self, rows: Tensor, index: Tensor, real: Tensor, blocks: int
+    ) -> Iterator[tuple[int, int, Tensor]]:
         """Each cell's weighted effects on the innovations, times their transpose.
 
-        Only the lower triangle holds, and it is zero for padding. It is made in blocks of rows,
-        each from its first cell on, since no cell bears on the innovations before it.
+        It comes in blocks of rows, up to the diagonal, and is zero for padding. Each is summed from
+        its first cell on, since no cell bears on the innovations before it.
         """
         (priors, cells, _), (count, size) = self.whiten.shape, index.shape
         length, scale = self.missing.shape[1], self.scale.index_select(0, rows)[:, None]
         whiten = self.whiten.flatten(0, 1)[:, :length]
         chosen = index + rows[:, None] // (len(self.missing) // priors) * cells
-        if blocks == 1:
-            effects = embedding(chosen, whiten).mul_(scale)
-            return (effects @ effects.mT).mul_(real[..., None])
-        edges = [size * block // blocks for block in range(blocks + 1)]
-        earliest = index.where(real > 0, length - 1).amin(0)[edges[:-1]]
-        effects, precision = (
-            scale.new_empty(count, size, length),
-            scale.new_zeros(count, size, size),
-        )
-        for (top, stop), cell in zip(pairwise(edges), earliest.tolist(), strict=True):
+        grain = min(_GRAIN, size // blocks)
+        tops = [size // grain * block // blocks * grain for block in range(blocks)]
+        starts = [0]
+        if blocks > 1:
+            starts = index[:, tops].where(real[:, tops] > 0, length - 1).amin(0).tolist()
+        effects = scale.new_empty(count, size, length)
+        for (top, stop), cell in zip(pairwise([*tops, size]), starts, strict=True):
             first = cell - cell % self.channels
             own = effects[:, top:stop, first:]
             torch.mul(
                 embedding(chosen[:, top:stop], whiten[:, first:]), scale[..., first:], out=own
             )
-            product = own @ effects[:, :stop, first:].mT
-            torch.mul(product, real[:, top:stop, None], out=precision[:, top:stop, :stop])
-        return precision
+            yield top, stop, (own @ effects[:, :stop, first:].mT).mul_(real[:, top:stop, None])
 
     def _spread(self, values: list[Tensor]) -> Tensor:
         """Each system's values for its unknowns, as rows that are zero elsewhere."""
