@@ -65,11 +65,12 @@ def layout_for(config: WindowConfig, info: ModelInfo) -> Layout:
     )
 
 
-def view_of(info: ModelInfo, spans: Spans) -> View:
+def view_of(model: "Imputer", spans: Spans) -> View:
     """What the network is shown of these spans."""
-    layout = spans.layout
+    info, layout = model.info, spans.layout
     seen = slice(layout.context - layout.near(info.context).context, layout.due)
-    return View.of(spans.values, seen, info.columns, spans.before)
+    with model.host_cores() as each:
+        return View.of(spans.values, seen, info.columns, spans.before, each)
 
 
 def fill_spans(
@@ -88,7 +89,7 @@ def fill_spans(
     layout, columns = spans.layout, model.info.columns
     near, limits = layout.near(model.info.context), np.broadcast_to(max_gap, len(columns))
     shape, own = (len(spans), layout.window, len(columns)), near.own
-    view, estimate = made or (view_of(model.info, spans), Estimate.blank(shape, parts, horizon))
+    view, estimate = made or (view_of(model, spans), Estimate.blank(shape, parts, horizon))
     reach = max(own.start - LONG, 0)
     observed = ~np.isnan(view.values[:, reach : own.stop])
     present, known = (

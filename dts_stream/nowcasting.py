@@ -31,7 +31,7 @@ def nowcast(
     The spans' layout is `Layout(history_steps - 1, 1, 0)`. Other rows' forecasts are NaN. What the
     nowcaster cannot give, such as a far horizon, is made as for a window.
     """
-    view, start = view_of(model.info, spans), spans.start + 1
+    view, start = view_of(model, spans), spans.start + 1
     made = _estimate(model, view, spans.start, horizon if horizon <= AHEAD else 0, forecasts)
     filled = fill_spans(model, spans, max_gaps, made=(view, made))
     ahead = Estimate.blank((len(spans), horizon, spans.values.shape[2]))

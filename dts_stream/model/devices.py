@@ -4,25 +4,32 @@ Torch's own way, splitting every small operation, gains less here. And its threa
 other by spinning, which makes it many times slower once anything else wants a core.
 """
 
+import ctypes
 import logging
 import math
 import os
+import platform
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from itertools import pairwise
 
-import numpy as np
 import torch
 
 from dts_stream.errors import DtsError
+from dts_stream.model.products import GRAIN, one_blas_thread
+from dts_stream.model.view import Map
 
 log = logging.getLogger(__name__)
 
-# Spans times channels in one pass: few enough to stay in a CPU's cache, enough to fill a GPU.
-_CHUNK_ROWS = {"cpu": 1536, "cuda": 32_768}
+# Spans times channels in one pass. A CPU's must stay in its cache, yet be so long that threads
+# seldom meet at the interpreter's lock. A GPU's must fill it.
+_CHUNK_ROWS = {"cpu": 3136, "cuda": 32_768}
+_FEWEST_ROWS = 192  # that are worth a thread of their own
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. A thread's heaps are of 64 MB each.
+_MALLOC_OPTIONS = {-1: 64 << 20, -2: 64 << 20, -3: 32 << 20}
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -59,25 +66,31 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def chunk_size(device: str, count: int, channels: int) -> int:
-    """The number of spans in a pass, so that each thread gets an even share of `count`."""
+def passes(device: str, count: int, channels: int) -> list[slice]:
+    """`count` spans in even shares, as many for each thread, and of whole GRAINs where many."""
     most = _CHUNK_ROWS[torch.device(device).type] // max(channels, 4)
-    ways = max(min(_threads(device), count * 8 // most), 1)
-    return math.ceil(count / (math.ceil(count / most / ways) * ways)) if count else 1
+    ways = max(min(_threads(device), count * channels // _FEWEST_ROWS), 1)
+    shares = math.ceil(count / most / ways) * ways
+    grain = GRAIN if count >= shares * GRAIN else 1
+    grains = math.ceil(count / grain)
+    edges = [grains * share // shares * grain for share in range(shares)]
+    return [slice(*ends) for ends in pairwise([*edges, count])]
 
 
-def in_chunks(device: str, count: int, size: int, work: Callable[[slice], None]) -> None:
-    chunks = [slice(row, min(row + size, count)) for row in range(0, count, size)]
+def in_chunks(device: str, chunks: list[slice], work: Callable[[slice], None]) -> None:
     with cores(device) as each:
         list(each(torch.no_grad()(work), chunks))
 
 
+@cache
 def keep_freed_memory() -> None:
-    """Once glibc has freed a block this large, it keeps one pass's memory for the next.
+    """Have glibc keep one pass's memory for the next, in every thread.
 
     Otherwise it hands that back each time, and up to a fifth of the time goes on page faults.
     """
-    np.empty(31 << 20, np.uint8)
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 def _threads(device: torch.device | str) -> int:
@@ -86,15 +99,17 @@ def _threads(device: torch.device | str) -> int:
 
 
 @contextmanager
-def cores(device: torch.device | str) -> Iterator[Callable[..., Iterator[Any]]]:
+def cores(device: torch.device | str) -> Iterator[Map]:
     """A `map` over the threads that the device may use."""
     if (allowed := _threads(device)) == 1:
-        yield map
+        with one_blas_thread():
+            yield map
         return
     pool = _pool(allowed, os.getpid())
     torch.set_num_threads(1)
     try:
-        yield lambda work, items: pool.map(work, items) if len(items) > 1 else map(work, items)
+        with one_blas_thread():
+            yield lambda work, items: (pool.map if len(items) > 1 else map)(work, items)
     finally:
         torch.set_num_threads(allowed)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from dts_stream.errors import DtsError
 from dts_stream.model.chain import Capacity, Chain, Noise
@@ -17,6 +18,7 @@ from dts_stream.model.live.network import Nowcaster
 from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.prior import autoregression, statistics
 from dts_stream.model.prior.prior import Prior
+from dts_stream.model.products import padding
 from dts_stream.model.span import AHEAD, CORE, FAR, MARGIN, SHORT_CORE, SPAN, WINDOW
 
 
@@ -84,7 +86,10 @@ class GuidedModel(nn.Module):
 
         It draws no noise. A `capacity` that holds for every group fixes every shape.
         """
-        batch, channels, _ = values.shape
+        count, channels, _ = values.shape
+        if spare := padding(values):  # spans of zeros, which have no gap
+            values, start = pad(values, (0, 0, 0, 0, 0, spare)), pad(start, (0, spare))
+        batch = len(values)
         wanted, results = torch.zeros(CORE, dtype=torch.bool, device=values.device), list[Result]()
         for place in places:
             wanted[place].fill_(True)
@@ -111,7 +116,7 @@ class GuidedModel(nn.Module):
                 if result.parts is not None:
                     pieces = torch.stack([frame.to_real(trend), frame.unit * season])
                     result.parts[:, :, members] = pieces[..., place]
-        return results
+        return [result.first(count) for result in results] if spare else results
 
     @torch.inference_mode()
     def nowcast(self, values: Tensor, start: Tensor, wanted: Tensor) -> Tensor:

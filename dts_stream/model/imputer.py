@@ -3,8 +3,10 @@
 import hashlib
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -16,12 +18,13 @@ from dts_stream.errors import DtsError
 from dts_stream.model import folder, kinds, weights
 from dts_stream.model.bridging import Climate
 from dts_stream.model.chain import Noise
+from dts_stream.model.copies import download, upload
 from dts_stream.model.cuda_graphs import CudaGraphs, capacity_of
 from dts_stream.model.devices import (
-    chunk_size,
     cores,
     in_chunks,
     keep_freed_memory,
+    passes,
     pick_device,
 )
 from dts_stream.model.estimate import Estimate
@@ -31,10 +34,10 @@ from dts_stream.model.guided import GuidedModel
 from dts_stream.model.live.network import Nowcaster
 from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.paper import PaperModel
-from dts_stream.model.products import GRAIN
 from dts_stream.model.sampling.diffusion import white
 from dts_stream.model.span import AHEAD, HISTORY
 from dts_stream.model.variograms import Variograms
+from dts_stream.model.view import Map
 from dts_stream.windows.batch import cut
 
 _GENERATED_A_SEED = 128
@@ -99,6 +102,10 @@ class Imputer:
     def files(self) -> tuple[bytes, bytes]:
         """The contents of its folder: the description, and the weights."""
         return msgspec.json.encode(self.info), weights.dump(self.model)
+
+    def host_cores(self) -> AbstractContextManager[Map]:
+        """For NumPy's work around a call, which would leave a GPU idle if one core did it."""
+        return cores("cpu")
 
     def climate(self, channel: int) -> Climate:
         """What is known in the long run of this channel's group."""
@@ -202,7 +209,8 @@ class Imputer:
             made = self.model.generate(len(like), lambda: white(rng, like).to(self.device))
             windows[rows.start] = made.mT.cpu().numpy()
 
-        in_chunks(self.device, count, _GENERATED_A_SEED, work)
+        edges = pairwise([*range(0, count, _GENERATED_A_SEED), count])
+        in_chunks(self.device, [slice(*ends) for ends in edges], work)
         return kinds.plausible(
             np.concatenate([windows[row] for row in sorted(windows)]), self.info.columns
         )
@@ -219,8 +227,7 @@ class Imputer:
 
     def _in_chunks(self, count: int, work: Callable[[slice], None]) -> None:
         widest = max(map(len, self.info.groups))
-        size = chunk_size(self.device, count, widest)
-        in_chunks(self.device, count, size + -size % GRAIN if size > GRAIN else size, work)
+        in_chunks(self.device, passes(self.device, count, widest), work)
 
     def _tiles(self, own: slice, lookahead: int) -> Iterator[tuple[int, slice]]:
         """Split a window into pieces: each one's offset, and its place in the model's core.
@@ -247,7 +254,7 @@ class Imputer:
 
     def _upload(self, spans: np.ndarray, length: int) -> torch.Tensor:
         """(batch, channel, time) on the device, with empty steps added up to this length."""
-        given = torch.from_numpy(np.require(spans, np.float64, "W")).to(self.device).mT
+        given = upload(spans, self.device).mT
         batch = given.new_empty(*given.shape[:2], length)
         batch[..., : given.shape[2]], batch[..., given.shape[2] :] = given, torch.nan
         return batch
@@ -284,11 +291,11 @@ class Imputer:
             else:
                 results = self.model.estimate(batch, first, places, parts, self._noise(spans))
             for whole, result in zip(wholes, results, strict=True):
-                whole.bands[:, rows] = result.bands.mT.contiguous().cpu().numpy()
+                download(result.bands.mT, whole.bands[:, rows])
                 whole.strength[rows] = result.strength.cpu().numpy()
                 whole.residual[rows] = result.residual.cpu().numpy()
                 if whole.parts is not None and result.parts is not None:
-                    whole.parts[rows, ..., :2] = result.parts.permute(1, 3, 2, 0).cpu().numpy()
+                    download(result.parts.permute(1, 3, 2, 0), whole.parts[rows, ..., :2])
 
         self._in_chunks(count, work)
         return wholes

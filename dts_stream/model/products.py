@@ -1,13 +1,19 @@
-"""Matrix products, by the quicker of torch's two libraries for a CPU.
+"""Matrix products, by the quickest library that a CPU has for each kind.
 
-With AVX-512, oneDNN multiplies twice as fast as MKL does on AMD's processors, and adds the bias and
-the activation in the same sweep. But it takes a millisecond to set up for each new shape, and has
-no gradient here. So it gets only products whose rows come in whole GRAINs, as in a large batch.
+On AMD's processors torch's MKL leaves AVX-512 unused, and so runs at half speed. oneDNN uses it,
+and adds the bias and the activation in the same sweep. But it takes a millisecond to set up for
+each new shape, so it gets only products whose rows come in whole GRAINs. Batches of small products
+go to NumPy's BLAS. Neither has a gradient here.
 """
 
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Literal
 
+import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from torch.nn.functional import hardtanh, linear
 
@@ -19,6 +25,12 @@ _ONE_DNN = (
 )
 Activation = Literal["none", "relu", "hardtanh"]
 _BOUNDS = [-3.0, 3.0]  # of "hardtanh"
+
+
+def padding(batch: Tensor) -> int:
+    """The rows to add to a batch, where whole GRAINs save more than those rows cost."""
+    spare = -len(batch) % GRAIN
+    return spare if _ONE_DNN and batch.is_cpu and len(batch) > max(6 * spare, GRAIN) else 0
 
 
 def affine(
@@ -51,6 +63,40 @@ class Dense(nn.Linear):
         self, rows: Tensor, activation: Activation = "none", onto: Tensor | None = None
     ) -> Tensor:
         return affine(rows, self.weight, self.bias, activation, onto)
+
+
+def batched(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left @ right`, of two batches of matrices. It is quickest where `right` is the thin one."""
+    if not (left.is_cpu and torch.is_inference_mode_enabled()):
+        return left @ right if out is None else out.copy_(left @ right)
+    with np.errstate(all="ignore"):
+        product = np.matmul(left.numpy(), right.numpy(), None if out is None else out.numpy())
+    return torch.from_numpy(product)
+
+
+class _BlasLimit:
+    """The limit is the whole process's, so the first caller sets it and the last lifts it."""
+
+    def __init__(self) -> None:
+        self._blas = ThreadpoolController().select(user_api="blas")
+        self._lock, self._limit, self._callers = threading.Lock(), ExitStack(), 0
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._callers:
+                self._limit.enter_context(self._blas.limit(limits=1))
+            self._callers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callers -= 1
+                if not self._callers:
+                    self._limit.close()
+
+
+one_blas_thread = _BlasLimit()
 
 
 def transform(rows: Tensor, operators: Tensor) -> Tensor:

@@ -1,7 +1,13 @@
 """Small tensor operations that the prior, the network and guidance share."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
+
+from dts_stream.model.products import batched
+
+_WORTH_HALVING = 96  # rows of a triangle
 
 
 def pick(signal: Tensor, index: Tensor) -> Tensor:
@@ -33,14 +39,22 @@ def inverse_root(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return root.masked_fill_(failed[:, None, None], 0), failed
 
 
-def extend_root(root: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The next rows of `inverse_root`, from the `root` so far and the matrices' next `rows`.
+def extend_root(root: Tensor, columns: Tensor) -> Tensor:
+    """Set the last rows of `inverse_root`, from its others and the matrices' last `columns`.
 
-    These end at the diagonal. The work is in products, which outrun LAPACK's solves.
+    Returns which failed. The work is in products, which outrun LAPACK's solves.
     """
-    done = root.shape[-1]
+    done = root.shape[-1] - columns.shape[-1]
     if not done:
-        return inverse_root(rows)
-    factor = rows[..., :done] @ root.mT
-    own, failed = inverse_root(rows[..., done:].baddbmm(factor, factor.mT, alpha=-1))
-    return torch.cat([-own @ factor @ root, own], -1), failed
+        root[:], failed = inverse_root(columns)
+        return failed
+    # By halves, which leaves out a quarter that is zero.
+    edges = (0, done // 16 * 8, done) if done >= _WORTH_HALVING else (0, done)
+    factor = torch.empty_like(columns[:, :done])
+    for first, stop in pairwise(edges):
+        batched(root[:, first:stop, :stop], columns[:, :stop], factor[:, first:stop])
+    own, failed = inverse_root(columns[:, done:] - batched(factor.mT, factor))
+    root[:, done:, done:], mixed = own, batched(factor, -own.mT).mT
+    for first, stop in pairwise(edges):
+        batched(mixed[..., first:], root[:, first:done, first:stop], root[:, done:, first:stop])
+    return failed

@@ -1,7 +1,8 @@
 """What the network is shown of some spans: held values carried on, and suspects left out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from dts_stream.model.folder import Channel
 from dts_stream.model.screening import screen
 
 Rows = np.ndarray | slice
+Map = Callable[..., Iterator[Any]]
+
+_SCREENED_CELLS = 1 << 19  # at a time, which stay in a cache
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,19 @@ class View:
         seen: slice,
         channels: tuple[Channel, ...],
         before: np.ndarray | None,
+        each: Map = map,
     ) -> "View":
         """Of `values[:, seen]`. `before` has the held channels' last values before all `values`."""
         values = kinds.hold(values[:, : seen.stop], channels, before)[:, seen]
-        return cls(values, *screen(values, channels))
+        wild, stuck = np.empty((2, *values.shape), bool)
+        size = max(_SCREENED_CELLS // max(values[:1].size, 1), 1)
+
+        def work(first: int) -> None:
+            rows = slice(first, first + size)
+            wild[rows], stuck[rows] = screen(values[rows], channels)
+
+        list(each(work, range(0, len(values), size)))
+        return cls(values, wild, stuck)
 
     def suspect(self, place: slice) -> np.ndarray:
         return self.wild[:, place] | self.stuck[:, place]

@@ -15,7 +15,7 @@ from dts_stream.windows.readings import DeviceKind
 
 NEVER = -(2**50)  # a step or window before any other
 PAGE = 128  # steps that leave memory together: a write for every four default windows
-BATCH_CELLS = 280_000  # as many as keep the model's tensors in a core's cache
+BATCH_CELLS = 630_000  # about one full pass of the model on a CPU
 LEAST_FRESH_MS = 5000  # a live row may be so late, however short the step
 GRACE_STEPS = 2  # a reading is due after one step, and may be late by most of another
 

@@ -1,4 +1,5 @@
 import re
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from dts_stream.model.products import GRAIN
 from dts_stream.model.sampling import diffusion
 from dts_stream.model.sampling.guidance import GradientGuidance, PriorGuidance
 from dts_stream.model.span import CORE, LIVE, PAST
-from dts_stream.model.tensors import extend_root, inverse_root
+from dts_stream.model.tensors import extend_root
 from dts_stream.windows.batch import Spans
 from tests.model.support import LAYOUT, fit, pretrained, spans_of, with_gaps
 
@@ -56,28 +57,31 @@ def test_prior_guidance_is_the_gaussian_conditional(gaussian, monkeypatch, unkno
     seen = observed.flatten()
     gain = covariance[:, seen] @ covariance[seen][:, seen].inverse()
     prediction, measured = torch.randn(2, 1, 2, 12)
-    guidance = PriorGuidance(operators, sigma, observed)
+    guidance = PriorGuidance(operators, sigma, observed[..., :10])
     guided = prediction + guidance.guide(prediction, measured)
     expected = prediction.flatten() + gain @ (measured - prediction)[observed]
     torch.testing.assert_close(guided.flatten(), expected, atol=1e-3, rtol=0)
     assert (guided - measured)[observed].abs().max() < 1e-6 < (prediction - measured).abs().min()
 
-    draws = PriorGuidance(operators, sigma.expand(8000, -1, -1), observed.expand(8000, -1, -1))
+    draws = PriorGuidance(
+        operators, sigma.expand(8000, -1, -1), observed[..., :10].expand(8000, -1, -1)
+    )
     noise = draws.noise(torch.randn(8000, 2, 12)).flatten(1)
     torch.testing.assert_close(
         noise.T.cov(), covariance - gain @ covariance[seen], atol=0.1, rtol=0.1
     )
 
 
-def test_a_large_matrix_is_inverted_from_its_lower_triangle_and_fails_alone():
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_large_matrix_is_inverted_by_blocks_and_fails_alone(inference):
     torch.manual_seed(0)
     factors = torch.randn(3, 157, 300)
     matrices = factors @ factors.mT / 300
     matrices[2, 150, 150] = -1
     root = torch.zeros_like(matrices)
-    root[:, :90, :90], failed = inverse_root(matrices[:, :90, :90].tril())
-    assert not failed.any()
-    root[:, 90:], failed = extend_root(root[:, :90, :90], matrices.tril()[:, 90:])
+    with torch.inference_mode(inference):
+        for top, stop in pairwise([0, 40, 110, 157]):
+            failed = extend_root(root[:, :stop, :stop], matrices[:, :stop, top:stop])
     assert failed.tolist() == [False, False, True]
     # NumPy's, as torch's batched inverse of this size fails once its thread count has been set.
     np.testing.assert_allclose((root.mT @ root)[:2], np.linalg.inv(matrices[:2].numpy()), atol=1e-3)
@@ -98,7 +102,12 @@ def test_prior_guidance_has_the_true_gradient_in_the_volatility(gaussian):
     prediction, measured, direction = torch.randn(3, 1, 2, 12)
 
     def outcome(size):
-        return PriorGuidance(operators, size, observed).guide(prediction, measured).square().sum()
+        return (
+            PriorGuidance(operators, size, observed[..., :10])
+            .guide(prediction, measured)
+            .square()
+            .sum()
+        )
 
     (gradient,) = torch.autograd.grad(outcome(sigma.requires_grad_()), sigma)
     slope = (outcome(sigma + 0.01 * direction) - outcome(sigma - 0.01 * direction)) / 0.02

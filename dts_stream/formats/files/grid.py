@@ -93,9 +93,10 @@ class Grid:
             np.searchsorted(cells, series * width + (step - origin).clip(0, width))
             for step in (start, start + length)
         )
-        owner, rows = ranges(first, stop)
-        index = np.full((len(start), length), -1)
-        index[owner, self.step[rows] - start[owner]] = rows
+        index, holed = first[:, None] + np.arange(length), np.flatnonzero(stop - first < length)
+        owner, rows = ranges(first[holed], stop[holed])
+        index[holed] = -1
+        index[holed[owner], self.step[rows] - start[holed][owner]] = rows
         taken = self.values.take(index, axis=0)
         taken[index < 0] = np.nan
         return taken

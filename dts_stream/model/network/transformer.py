@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dts_stream.model.folder import Shape
 from dts_stream.model.network.synthesis import Parts, season_of, trend_of
-from dts_stream.model.products import Dense
+from dts_stream.model.products import Dense, batched
 
 
 def _norm(tokens: Tensor) -> Tensor:
@@ -36,9 +36,9 @@ class _Attention(nn.Module):
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     # Softmax written out: torch's own, and even its sum, are far slower on rows this short.
-    weights = (query @ key.mT).mul_(query.shape[-1] ** -0.5).clamp_(-30, 30).exp_()
+    weights = batched(query, key.mT).mul_(query.shape[-1] ** -0.5).clamp_(-30, 30).exp_()
     total = weights @ weights.new_ones(weights.shape[-1], 1)
-    return weights / total @ value
+    return batched(weights / total, value)
 
 
 class _Block(nn.Module):

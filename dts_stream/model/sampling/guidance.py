@@ -24,7 +24,7 @@ class PriorGuidance:
     def __init__(
         self, prior: Operators, sigma: Tensor, observed: Tensor, most: int | None = None
     ) -> None:
-        """`sigma` is the size of each cell's innovation. `observed` covers the first steps only.
+        """`sigma` is the size of each cell's innovation. `observed` lacks the last steps.
 
         Given the `most` cells that any window lacks before its last measurement, no shape depends
         on the data.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
+from dts_stream.model.products import batched
 from dts_stream.model.tensors import extend_root, positions
 
 _JITTER = 1e-5  # keeps the factorisation of a very smooth prior sound in float32
@@ -56,7 +57,7 @@ class Unknowns:
         right, solved = right.flatten(), []
         for cells, root, _ in self.systems:
             side = right.index_select(0, cells.flatten()).view(len(root), 1, -1)
-            solved.append((side if half else side @ root.mT) @ root)
+            solved.append(batched(side if half else batched(side, root.mT), root))
         return self._spread(solved)
 
     def _alike(self) -> Iterator[tuple[Tensor, int, int]]:
@@ -89,23 +90,22 @@ class Unknowns:
         real = (torch.arange(size, device=rows.device) < self.counts[rows, None]).float()
         root, variance = real.new_zeros(len(rows), size, size), torch.zeros_like(real)
         failures = []
-        for top, stop, precision in self._precision(rows, index, real, blocks):
-            precision.diagonal(top, 1, 2).mul_(1 + _JITTER).add_(1 - real[:, top:stop])
-            more, failed = extend_root(root[:, :top, :top], precision)
-            more.diagonal(top, 1, 2).mul_(real[:, top:stop])
-            root[:, top:stop, :stop] = more
-            variance[:, :stop].add_(more.square_().sum(1))
-            failures.append(failed)
+        for top, stop, columns in self._precision(rows, index.where(real > 0, length), blocks):
+            columns.diagonal(-top, 1, 2).mul_(1 + _JITTER).add_(1 - real[:, top:stop])
+            failures.append(extend_root(root[:, :stop, :stop], columns))
+            variance[:, :stop].add_(root[:, top:stop, :stop].square().sum(1))
         self.failed[rows] = torch.stack(failures).any(0)
-        return _System(rows[:, None] * length + index, root, variance)
+        root.diagonal(dim1=1, dim2=2).mul_(real)
+        return _System(rows[:, None] * length + index, root, variance * real)
 
     def _precision(
-        self, rows: Tensor, index: Tensor, real: Tensor, blocks: int
+        self, rows: Tensor, index: Tensor, blocks: int
     ) -> Iterator[tuple[int, int, Tensor]]:
         """Each cell's weighted effects on the innovations, times their transpose.
 
-        It comes in blocks of rows, up to the diagonal, and is zero for padding. Each is summed from
-        its first cell on, since no cell bears on the innovations before it.
+        It comes in blocks of columns, down to the diagonal. Each is summed from its first cell on,
+        since no cell bears on the innovations before it. So padding, which is the first cell of the
+        future, gives zeros.
         """
         (priors, cells, _), (count, size) = self.whiten.shape, index.shape
         length, scale = self.missing.shape[1], self.scale.index_select(0, rows)[:, None]
@@ -113,9 +113,7 @@ class Unknowns:
         chosen = index + rows[:, None] // (len(self.missing) // priors) * cells
         grain = min(_GRAIN, size // blocks)
         tops = [size // grain * block // blocks * grain for block in range(blocks)]
-        starts = [0]
-        if blocks > 1:
-            starts = index[:, tops].where(real[:, tops] > 0, length - 1).amin(0).tolist()
+        starts = index[:, tops].amin(0).clamp_(max=length - 1).tolist() if blocks > 1 else [0]
         effects = scale.new_empty(count, size, length)
         for (top, stop), cell in zip(pairwise([*tops, size]), starts, strict=True):
             first = cell - cell % self.channels
@@ -123,7 +121,7 @@ class Unknowns:
             torch.mul(
                 embedding(chosen[:, top:stop], whiten[:, first:]), scale[..., first:], out=own
             )
-            yield top, stop, (own @ effects[:, :stop, first:].mT).mul_(real[:, top:stop, None])
+            yield top, stop, batched(effects[:, :stop, first:], own.mT)
 
     def _spread(self, values: list[Tensor]) -> Tensor:
         """Each system's values for its unknowns, as rows that are zero elsewhere."""
