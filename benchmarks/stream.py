@@ -166,14 +166,19 @@ def quix_saits(model: str, config: Config, work: Backlog) -> Callable[[], object
 
 
 def latency_ms(
-    bench: Rig, series: int, rate: float, staggered: bool = False, tree: str = "."
+    bench: Rig,
+    series: int,
+    rate: float,
+    staggered: bool = False,
+    tree: str = ".",
+    at_once: int = 50,
 ) -> dict[str, float]:
     """From sending the reading that closes a window to the broker's taking that window.
 
     Windows are aligned to the epoch, so devices that keep time all close theirs in the same step.
     `staggered` spreads their clocks over a window instead, which evens out the model's load.
     Each series' first window warms the worker up, and is not counted. The worker's source is in
-    `tree`.
+    `tree`. Messages are sent so many `at_once`.
     """
     from confluent_kafka import Producer  # in C, so that the devices take little of the machine
 
@@ -201,10 +206,10 @@ def latency_ms(
                 producer.produce(config.input.topic, value, key)
         wait_for(1)
         began = time.perf_counter()
-        for first in range(0, len(batch), 50):
+        for first in range(0, len(batch), at_once):
             time.sleep(max(began + first / rate - time.perf_counter(), 0))
-            sent_ms[first : first + 50] = time.time() * 1000
-            for key, value, *_ in batch[first : first + 50]:
+            sent_ms[first : first + at_once] = time.time() * 1000
+            for key, value, *_ in batch[first : first + at_once]:
                 producer.produce(config.input.topic, value, key)
             producer.poll(0)
         offered = len(batch) / (time.perf_counter() - began)

@@ -14,6 +14,7 @@ from dts_stream.beam.elements import Output, Work
 from dts_stream.beam.worker import read_bytes, serve_metrics
 from dts_stream.config import Config
 from dts_stream.stream import steps
+from dts_stream.stream.batching import gather
 from dts_stream.stream.live import LiveFiller
 from dts_stream.windows.readings import Heading
 from dts_stream.windows.windower import MOST_RETRIES
@@ -80,7 +81,7 @@ class Handler(ModelHandler[Work, Output, Any]):
             tickets=[work.ticket for work in batch if work.ticket],
             live=list(model.live_filler.process(work.live for work in batch if work.live)),
         )
-        for ready in steps.gather(work.ready for work in batch if work.ready):
+        for ready in gather(work.ready for work in batch if work.ready):
             messages, failed = steps.process(model.models, ready, self._config)
             output.windows += messages
             output.due_ms += [heading.due_ms for heading in ready.headings]

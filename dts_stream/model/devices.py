@@ -19,7 +19,8 @@ from itertools import pairwise
 import torch
 
 from dts_stream.errors import DtsError
-from dts_stream.model.products import GRAIN, one_blas_thread
+from dts_stream.model.products import one_blas_thread
+from dts_stream.model.span import GRAIN
 from dts_stream.model.view import Map
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 # Spans times channels in one pass. A CPU's must stay in its cache, yet be so long that threads
 # seldom meet at the interpreter's lock. A GPU's must fill it.
 _CHUNK_ROWS = {"cpu": 3136, "cuda": 32_768}
-_FEWEST_ROWS = 192  # that are worth a thread of their own
+_FEWEST_ROWS = 448  # for a thread: on fewer, two are slower than one
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. A thread's heaps are of 64 MB each.
 _MALLOC_OPTIONS = {-1: 64 << 20, -2: 64 << 20, -3: 32 << 20}
 

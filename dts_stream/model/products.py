@@ -17,7 +17,8 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 from torch.nn.functional import hardtanh, linear
 
-GRAIN = 32
+from dts_stream.model.span import GRAIN
+
 _ONE_DNN = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"

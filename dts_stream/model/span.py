@@ -16,3 +16,4 @@ HISTORY, RECENT = PAST + LEAD, 32  # of which the last are solved for, as LIVE a
 SHORT_CORE = RECENT + AHEAD
 FAR = 48  # the longest horizon that one pass forecasts, with the core's last steps as the future
 FADE = range(2 * FAR, 4 * FAR)  # the steps ahead over which kriging takes over from the network
+GRAIN = 32  # spans: a CPU is quickest on batches of a multiple of this

@@ -199,17 +199,28 @@ def series(part: Hashable, live: int, silent: int) -> None:
 
 def inferred(filled: Filled, forecast: Forecast | None, seconds: float) -> None:
     """Record a batch of windows, and the time that filling and forecasting it took."""
-    _run.windows.inc(len(filled.flags))
     _run.batch.observe(len(filled.flags))
     _run.inference.observe(seconds)
     _run.stage.labels("model").observe(seconds)
-    for flag, name in enumerate(FLAG_NAMES):
-        _run.values.labels(name).inc(int(np.count_nonzero(filled.flags == flag)))
-    _run.suspects.inc(int(np.count_nonzero(filled.suspect)))
     for estimate in (filled.estimate, *([forecast.estimate] if forecast else [])):
         guided = (estimate.strength > 0) | (estimate.residual > 0)
         _observe(_run.strength, estimate.strength[guided])
         _observe(_run.residual, estimate.residual[guided])
+
+
+def count_values(filled: Filled) -> list[list[int]]:
+    """For each window, how many values have each flag, and how many are suspect."""
+    marks = [*(filled.flags == flag for flag in range(len(FLAG_NAMES))), filled.suspect]
+    return np.count_nonzero(marks, axis=(2, 3)).T.tolist()
+
+
+def delivered(counts: list[list[int]]) -> None:
+    """Record windows that go out, by their `count_values`."""
+    *flags, suspects = np.sum(counts, axis=0).tolist()
+    _run.windows.inc(len(counts))
+    _run.suspects.inc(suspects)
+    for name, count in zip(FLAG_NAMES, flags, strict=True):
+        _run.values.labels(name).inc(count)
 
 
 def latency(seconds: np.ndarray | list[float]) -> None:

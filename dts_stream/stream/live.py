@@ -14,7 +14,7 @@ from dts_stream.formats.encode import Encoder, Message
 from dts_stream.monitoring import metrics
 from dts_stream.monitoring.live_audit import LiveAuditor
 from dts_stream.nowcasting import nowcast
-from dts_stream.stream.steps import gather
+from dts_stream.stream.batching import gather
 from dts_stream.windows.live_spans import LiveReady
 from dts_stream.windows.readings import Heading, Ready
 

@@ -19,6 +19,7 @@ from dts_stream.fleet.catalogue import Catalogue
 from dts_stream.monitoring import metrics
 from dts_stream.state.packing import pack, unpack
 from dts_stream.stream import clients, steps
+from dts_stream.stream.anticipation import Anticipator
 from dts_stream.stream.committer import Committer
 from dts_stream.stream.exchange import Exchange, Mail
 from dts_stream.stream.feeder import Feeder
@@ -37,6 +38,10 @@ log = logging.getLogger(__name__)
 
 _REBALANCING = (CommitFailedError, RebalanceInProgressError)
 _LAST_COMMIT_S = 0.2  # between tries, once there is nothing left to read
+# Between two reads, unless work is waiting. A turn costs 2 ms however few its records.
+_PACE_S = 0.015
+_IDLE_MS = 5  # with no record for so long, there is time for windows that have yet to close
+_BURST = 256  # windows in a row, which take longer than a save
 
 
 class _Outdated(KafkaError):
@@ -80,6 +85,7 @@ class Session:
         for number in owned:
             windower = Windower(config, catalogue.fresh(), group.store)
             windower.share(len(owned))
+            windower.roster.nearing = {}
             root = Root(number, self._count, job, self._run, partitions=self._count)
             root.ends = {} if ends is None else dict.fromkeys(range(self._count), 0) | ends
             self._shards[number] = Shard.begin(windower, root, origin, config)
@@ -90,12 +96,14 @@ class Session:
         live = bool(config.output.live_topic)
         self._source = Source(consumer, group.admin, config.input.topic, starts, stops, live)
         self._live_filler = LiveFiller(models, config)
-        self._feeder = Feeder(lambda ready: steps.process(models, ready, config), _has_gpu(config))
+        self._anticipator = Anticipator(models, config)
+        self._feeder = Feeder(self._anticipator.process, _has_gpu(config))
         self._exchange = None
         if owned and not self.alone:
             self._exchange = Exchange(config, group.store, self._run, owned, mail_from)
         self._committer, self._until_end = Committer(), ends is not None
-        self._told_at = self.save_at = 0.0
+        self._read_at = self._told_at = self.save_at = 0.0
+        self._burst = 0
         self._final: dict[int, int] = {}  # the numbers of the roots that were saved after a flush
         log.info(
             "reading partitions %s; restored %d series in %.1f s",
@@ -107,8 +115,15 @@ class Session:
         return sum(len(shard.windower) for shard in self._shards.values())
 
     def read(self) -> Batch | None:
-        source, busy = self._source, any(s.windower.roster.closing for s in self._shards.values())
-        records = source.poll(1 if busy or self._feeder.busy else POLL_MS)
+        source, rosters = self._source, [shard.windower.roster for shard in self._shards.values()]
+        busy = self._feeder.busy or any(roster.closing for roster in rosters)
+        early = any(roster.nearing for roster in rosters) and self._anticipator.has_room()
+        if not (busy or source.full):
+            time.sleep(max(self._read_at + _PACE_S - time.monotonic(), 0))
+        self._read_at = time.monotonic()
+        records = source.poll(1 if busy else _IDLE_MS if early else POLL_MS)
+        if early and not (records or busy):
+            self._anticipator.prepare(p for s in self._shards.values() for p in s.upcoming())
         if not records and time.monotonic() < self._told_at + source.look_s and not source.finished:
             return None
         self._told_at = time.monotonic()
@@ -184,13 +199,26 @@ class Session:
                 publisher.wait()
             rows.record_wait()
         parts = (part for shard in self._shards.values() for part in shard.ready(revisions, flush))
-        for ready, (messages, failed) in self._feeder.feed(parts, drain):
+        hold, sent = self._source.full and not self._config.output.live_topic, 0
+        for ready, (messages, failed) in self._feeder.feed(parts, drain, hold):
+            sent += len(ready)
             with metrics.stage("publish"):
                 publisher.send(self._config.output.topic, messages)
                 publisher.wait()
             metrics.latency(time.time() - np.array([each.due_ms for each in ready.headings]) / 1000)
             for heading in failed:
                 self._shards[shard_of(heading.series, self._count)].windower.retry([heading])
+        self._count_burst(sent)
+
+    def _count_burst(self, windows: int) -> None:
+        """A save that is half due is made right after a burst, so that none falls in the next."""
+        self._burst += windows
+        if windows or self._source.full:
+            return
+        half_due = self.save_at < time.monotonic() + self._config.kafka.commit_s / 2
+        if half_due and self._burst >= _BURST:
+            self.save_at = 0
+        self._burst = 0
 
     def _commit(self, last: bool) -> None:
         try:

@@ -110,6 +110,9 @@ class Shard:
     def ready(self, revisions: bool = False, flush: bool = False) -> Iterator[Ready]:
         return iter(()) if self._upgrade else steps.ready(self.windower, revisions, flush)
 
+    def upcoming(self) -> Iterator[Ready]:
+        return self.windower.upcoming()
+
     def live(self) -> Iterator[LiveReady]:
         return self.windower.live.due() if self.windower.live and not self._upgrade else iter(())
 

@@ -65,6 +65,7 @@ class Source:
         live: bool = False,
     ) -> None:
         self.look_s = LIVE_LOOK_S if live else LOOK_S
+        self.full = False  # the last poll gave as much as one may, so more is likely waiting
         self._consumer, self._admin, self._topic = consumer, admin, topic
         self._parts = {
             TopicPartition(topic, number): _Partition(
@@ -88,6 +89,7 @@ class Source:
 
     def poll(self, timeout_ms: int = POLL_MS) -> list[Record]:
         """The next records. They are covered by the next `stamp`."""
+        self.full = False
         with _patient():
             self._look()
         try:
@@ -104,6 +106,7 @@ class Source:
         for key, part in self._parts.items():
             records += self._advance(key, part, polled.get(key, []))
         if records:
+            self.full = len(records) >= self._most
             size = sum(len(record.value or b"") for record in records) / len(records)
             self._most = int(min(max(BATCH_BYTES / (size + 1), 1), 4 * self._most, BATCH_RECORDS))
         return records

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -17,12 +17,12 @@ from dts_stream.formats.decode import Decoder, Record
 from dts_stream.formats.encode import Encoder, Message, dead_letter
 from dts_stream.monitoring import metrics
 from dts_stream.stream.slices import Batch, Slice
-from dts_stream.windows.readings import DeviceKind, Heading, Readings, Ready
-from dts_stream.windows.rules import BATCH_CELLS
+from dts_stream.windows.readings import Heading, Readings, Ready
 from dts_stream.windows.windower import Windower
 
 if TYPE_CHECKING:
     from dts_stream.fleet.models import Models
+    from dts_stream.model.imputer import Imputer
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,14 @@ _UNUSED = {
 _MOST_WARNINGS = 1000
 
 _warned: set[str] = set()
+
+
+class Made(NamedTuple):
+    """One window's output."""
+
+    messages: list[Message]
+    failed: bool
+    counts: list[int]  # as `metrics.count_values` gives them
 
 
 class Processed(NamedTuple):
@@ -119,36 +127,41 @@ def dead_letters(records: Sequence[Record], refused: dict[int, str]) -> list[Mes
     return [dead_letter(records[index], refused[index]) for index in sorted(refused)]
 
 
-def gather(parts: Iterable[Ready], cells: int = BATCH_CELLS) -> Iterator[Ready]:
-    """Join the shards' small batches of each kind, so that one call of a model serves many."""
-    held: dict[DeviceKind, list[Ready]] = {}
-    for part in parts:
-        same = held.setdefault(part.kind, [])
-        if same and sum(each.spans.values.size for each in (*same, part)) > cells:
-            yield Ready.concat(same)
-            same.clear()
-        same.append(part)
-    yield from map(Ready.concat, held.values())
-
-
 def process(models: "Models", ready: Ready, config: Config) -> Processed:
     """Fill and forecast a batch of windows, and encode them. The caller records the latency."""
-    model, (step_ms, channels) = models.serving(ready.kind), ready.kind.schema
+    model = models.serving(ready.kind)
+    return deliver(models, model, ready, make(model, ready, config), config)
+
+
+def make(model: "Imputer", ready: Ready, config: Config) -> list[Made]:
+    step_ms, channels = ready.kind.schema
     windows, as_rows = config.windows, config.output.format == "rows"
     max_gaps, began = windows.max_gaps(channels, step_ms), time.perf_counter()
     horizon = 0 if as_rows else windows.horizon
     filled = fill_spans(model, ready.spans, max_gaps, config.output.parts, horizon)
     forecast = forecast_spans(model, ready.spans, horizon, max_gaps, filled) if horizon else None
     metrics.inferred(filled, forecast, time.perf_counter() - began)
-    models.note(ready, model, max_gaps)
     encoder = Encoder.of(config, model.info.id, channels, step_ms)
     with metrics.stage("encode"):
-        messages = (
+        messages = list(
             encoder.rows(ready, filled) if as_rows else encoder.windows(ready, filled, forecast)
         )
-        reasons = zip(filled.fallback, (forecast or filled).fallback, strict=True)
-        failed = [heading for heading, why in zip(ready.headings, reasons, strict=True) if any(why)]
-        return Processed(list(messages), failed)
+    each, reasons = len(messages) // len(ready), (forecast or filled).fallback
+    return [
+        Made(messages[row * each : (row + 1) * each], bool(filled.fallback[row] or reasons[row]), n)
+        for row, n in enumerate(metrics.count_values(filled))
+    ]
+
+
+def deliver(
+    models: "Models", model: "Imputer", ready: Ready, made: list[Made], config: Config
+) -> Processed:
+    """Count and audit windows that are about to go out."""
+    step_ms, channels = ready.kind.schema
+    metrics.delivered([each.counts for each in made])
+    models.note(ready, model, config.windows.max_gaps(channels, step_ms))
+    failed = [heading for heading, each in zip(ready.headings, made, strict=True) if each.failed]
+    return Processed([message for each in made for message in each.messages], failed)
 
 
 def _warn_once(text: str, page: str = "messages") -> None:

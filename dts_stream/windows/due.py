@@ -10,6 +10,7 @@ from dts_stream.windows import lasting
 from dts_stream.windows.gaps import AFTER, LONG, lead_in
 from dts_stream.windows.readings import Heading, Ready
 from dts_stream.windows.roster import Roster
+from dts_stream.windows.rows import Rows
 from dts_stream.windows.rules import NEVER, PAGE, Rules, revision
 from dts_stream.windows.spans import StreamSpans, Stretch
 from dts_stream.windows.track import Track, span_pages
@@ -37,14 +38,19 @@ def newest_window(track: Track, roster: Roster) -> int:
 def cut(track: Track, roster: Roster, through: float) -> Iterator[Due]:
     """The pending windows up to `through`, but for those with nothing to measure or estimate."""
     rules, pending = track.rules, track.head.pending
-    layout, size = rules.layout, rules.layout.window
     if not (windows := sorted(window for window in pending if window <= through)):
         return
     pending.difference_update(windows)
-    oldest = windows[0] * size - layout.context - PAGE * bool(rules.lasting)
+    oldest = windows[0] * rules.layout.window - rules.layout.context - PAGE * bool(rules.lasting)
     if len(track.index) and oldest < (track.index[-1]["page"] + 1) * PAGE:
         roster.thaw(track, span_pages(windows, rules))
-    step, count, values = track.rows.step, track.rows.count, track.rows.values
+    yield from describe(track, roster, track.rows, windows)
+
+
+def describe(track: Track, roster: Roster, rows: Rows, windows: list[int]) -> Iterator[Due]:
+    """These windows of a series, as these rows of it have them."""
+    rules, layout, size = track.rules, track.rules.layout, track.rules.layout.window
+    step, count, values = rows.step, rows.count, rows.values
     steps = step.data
     for window in windows:
         start = window * size

@@ -76,6 +76,8 @@ class Intake:
             changed[key] = None
             if live:
                 live.hear(key, track, time_ms, time_ms + delays[row])
+            if onward and step + 1 == track.closes_at and roster.nearing is not None:
+                roster.nearing[key] = None
             if head.front >= track.closes_at:
                 if head.phase_ms is not None or track.begin():
                     roster.closing.setdefault(key, now_ms)

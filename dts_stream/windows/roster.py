@@ -35,6 +35,8 @@ class Roster:
         # Series that have a window to send, and since when.
         self.closing: dict[str, float] = {}
         self.revising: dict[str, float] = {}
+        # Those whose next step will close one, if anyone asks. They are not saved.
+        self.nearing: dict[str, None] | None = None
         self.scan_ms = 0.0  # on the silence clock: when a series may next have fallen silent
         # Values that were not used since the caller last looked: by reason, and series or field.
         self.rejected = Counter[tuple[str, str]]()

@@ -1,5 +1,6 @@
 """A stream's spans. They hold what the network sees, and more only around a long gap."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +28,12 @@ class StreamSpans(Spans):
         before = None if self.before is None else self.before[rows]
         wide = [self.wide[row] for row in rows.tolist()]
         return StreamSpans(self.layout, self.start[rows], self.values[rows], before, wide=wide)
+
+    def digest(self, row: int) -> bytes:
+        """Of all the values that a row has."""
+        before = () if self.before is None else (self.before[row],)
+        arrays = self.values[row], *before, *(self.wide[row] or ())
+        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
 
     def measured(self, row: int, channel: int) -> np.ndarray:
         if not (wide := self.wide[row]):

@@ -10,7 +10,7 @@ from itertools import islice
 
 from dts_stream.config import Config
 from dts_stream.windows import front
-from dts_stream.windows.due import Due, as_ready, cut, newest_window
+from dts_stream.windows.due import Due, as_ready, cut, describe, newest_window
 from dts_stream.windows.intake import Intake
 from dts_stream.windows.live import Live
 from dts_stream.windows.newcomer import Catalogue
@@ -25,6 +25,7 @@ MIN_SCAN_MS = 100
 # Beside live rows, windows go out so many at a time, which take the model about 30 ms. That ends
 # once one has waited for long, or their readings would pile up.
 TURN_WINDOWS, MOST_DEFERRED_MS = 64, 60_000
+EARLY_TURNS = 4  # without live rows, so many turns' windows are made early at a time
 RETRY_MS, RETRIES, MOST_RETRIES = 10_000, 8, 100_000  # each wait is four times the last: two days
 
 _Cut = tuple[Track, Heading, Due]
@@ -57,17 +58,14 @@ class Windower:
 
         `revisions` takes those still being coalesced too, and `flush` everything that is held.
         """
-        batches: dict[int, list[tuple[Heading, Due]]] = {}
-        rules = {}
-        for track, heading, due in self._due(revisions or flush, flush):
-            own = rules[id(track.rules)] = track.rules
-            batch = batches.setdefault(id(own), [])
-            batch.append((heading, due))
-            if (len(batch) + 1) * own.layout.span * len(own.kind.schema.channels) > BATCH_CELLS:
-                yield as_ready(batches.pop(id(own)), own)
-                self.roster.relieve()
-        yield from (as_ready(batch, rules[name]) for name, batch in batches.items())
+        for ready in _batched(self._due(revisions or flush, flush)):
+            yield ready
+            self.roster.relieve()
         self.roster.relieve()
+
+    def upcoming(self) -> Iterator[Ready]:
+        """Some windows that their series' next step will close, as they are now. None is sent."""
+        return _batched(self._nearing())
 
     def retry(self, failed: Iterable[Heading]) -> None:
         """Send these windows again later, since the model failed on them."""
@@ -134,6 +132,19 @@ class Windower:
             soonest_ms = clock.silence_ms + MIN_SCAN_MS + len(roster) / 100
             roster.scan_ms = max(min(wakes, default=math.inf), soonest_ms)
 
+    def _nearing(self) -> Iterator[_Cut]:
+        roster, nearing = self.roster, self.roster.nearing or {}
+        for key in list(islice(nearing, self._turn_windows * (1 if self.live else EARLY_TURNS))):
+            del nearing[key]
+            if not (track := roster.active.get(key)) or track.head.phase_ms is None:
+                continue
+            rows, window = (
+                track.preview(track.head.phase_ms),
+                track.rules.closed(track.head.front + 1),
+            )
+            for item in describe(track, roster, rows, [window]):
+                yield _headed(key, track, item, roster.clock.now_ms)
+
     def _turn(self) -> float:
         """How many windows may go out now."""
         roster, clock = self.roster, self.roster.clock
@@ -173,6 +184,8 @@ class Windower:
         roster, track = self.roster, self.roster.active[key]
         roster.revising.pop(key, None)
         roster.changed[key] = None
+        if roster.nearing:
+            roster.nearing.pop(key, None)
         wait_from = self.intake.follow_rate(key, track) if track.log else None
         if roster.active[key] is not track:  # it has a new era, whose turn comes in its own time
             return self._collect(key, since_ms, NEVER, flush) if flush else []
@@ -202,11 +215,7 @@ class Windower:
             head.moved_ms = head.wake_ms = roster.clock.arrival_ms
             roster.scan_ms = min(roster.scan_ms, head.wake_ms)
         track.settle()
-        series, phase_ms = series_of(key, head), head.phase_ms or 0
-        return [
-            (track, Heading(series, item.window, phase_ms, item.revision, since_ms, head.era), item)
-            for item in due
-        ]
+        return [_headed(key, track, item, since_ms) for item in due]
 
     def _wake(self, key: str) -> Iterator[_Cut]:
         """Close the windows that a silent series would have closed by now, had it gone on."""
@@ -222,3 +231,21 @@ class Windower:
             if roster.clock.silence_ms - moved_ms >= rules.expire_ms:
                 head.expired_ms = roster.clock.now_ms
                 roster.place(key, track)
+
+
+def _headed(key: str, track: Track, item: Due, due_ms: float) -> _Cut:
+    head = track.head
+    named = series_of(key, head), item.window, head.phase_ms or 0, item.revision
+    return track, Heading(*named, due_ms, head.era), item
+
+
+def _batched(cuts: Iterable[_Cut]) -> Iterator[Ready]:
+    batches: dict[int, list[tuple[Heading, Due]]] = {}
+    rules = {}
+    for track, heading, due in cuts:
+        own = rules[id(track.rules)] = track.rules
+        batch = batches.setdefault(id(own), [])
+        batch.append((heading, due))
+        if (len(batch) + 1) * own.layout.span * len(own.kind.schema.channels) > BATCH_CELLS:
+            yield as_ready(batches.pop(id(own)), own)
+    yield from (as_ready(batch, rules[name]) for name, batch in batches.items())

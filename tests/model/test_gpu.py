@@ -1,4 +1,4 @@
-"""Needs only torch, numpy, msgspec, safetensors and pytest, if run with `--noconftest`."""
+"""Run with `--noconftest`, these need neither Beam nor Kafka."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +8,7 @@ import torch
 
 from dts_stream import plant
 from dts_stream.filling import fill_spans, forecast_spans
-from dts_stream.model import cuda_graphs
+from dts_stream.model import copies, cuda_graphs
 from dts_stream.model.imputer import Imputer
 from tests.model.support import OWN, fill, fit, pretrained, spans_of, versus_line, with_gaps
 
@@ -45,6 +45,14 @@ def test_a_replayed_graph_fills_other_windows_as_the_cpu_does(channels, missing)
         np.testing.assert_allclose(ours.estimate.bands, theirs.estimate.bands, atol=0.02)
         np.testing.assert_allclose(ours.estimate.ahead.hi, theirs.estimate.ahead.hi, atol=0.02)
     assert cuda.graphs.usable
+
+
+def test_copies_are_pinned_and_exact():
+    values = with_gaps(TRUTH)
+    back = np.empty_like(values)
+    copies.download(copies.upload(values, "cuda"), back)
+    np.testing.assert_array_equal(back, values)
+    assert copies.pins("cuda")
 
 
 def test_threads_share_the_graphs():

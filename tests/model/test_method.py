@@ -18,10 +18,9 @@ from dts_stream.model.network import synthesis
 from dts_stream.model.network.denoiser import Denoiser
 from dts_stream.model.prior import autoregression, statistics
 from dts_stream.model.prior.prior import Prior
-from dts_stream.model.products import GRAIN
 from dts_stream.model.sampling import diffusion
 from dts_stream.model.sampling.guidance import GradientGuidance, PriorGuidance
-from dts_stream.model.span import CORE, LIVE, PAST
+from dts_stream.model.span import CORE, GRAIN, LIVE, PAST
 from dts_stream.model.tensors import extend_root
 from dts_stream.windows.batch import Spans
 from tests.model.support import LAYOUT, fit, pretrained, spans_of, with_gaps

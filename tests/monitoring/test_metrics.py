@@ -15,9 +15,9 @@ def test_a_batch_is_counted_by_flag_and_only_guided_windows_report_guidance():
     flags[0, :3, 0], flags[1, 0, 1] = Flag.IMPUTED, Flag.MISSING
     estimate = Estimate.blank(flags.shape)
     estimate.strength[0], estimate.residual[0] = 0.25, 0.5
-    metrics.inferred(
-        Filled(estimate, flags, [None] * 3, flags == Flag.MISSING), None, seconds=0.125
-    )
+    filled = Filled(estimate, flags, [None] * 3, flags == Flag.MISSING)
+    metrics.inferred(filled, None, seconds=0.125)
+    metrics.delivered(metrics.count_values(filled))
     assert recorded("dts_suspect_values_total") == [1]
     counts = [recorded("dts_values_total", flag=flag.name.lower()) for flag in Flag]
     assert counts == [[20], [3], [0], [1]]

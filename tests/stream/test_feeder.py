@@ -1,10 +1,13 @@
-"""The queue before a GPU, here before the CPU."""
+"""How windows are joined into batches, and the queue before a GPU, here before the CPU."""
 
 import threading
 
 import pytest
+from hypothesis import given as for_all
+from hypothesis import strategies as st
 
 from dts_stream.stream import feeder, session
+from dts_stream.stream.batching import gather
 from dts_stream.stream.feeder import Feeder
 from tests.stream.checks import eventually, given, highest, measurements, messages
 from tests.windows.support import Run, at
@@ -18,6 +21,37 @@ def window(series):
 
 def names(done):
     return ["".join(heading.series for heading in ready.headings) for ready, _ in done]
+
+
+@for_all(st.lists(st.tuples(st.sampled_from([1000, 2000]), st.integers(1, 5))), st.integers(1, 7))
+def test_batches_are_full_and_of_one_kind_and_keep_each_window_in_order(parts, size):
+    given, cells = [], window("a")[0].spans.values.size
+    for number, (step_ms, count) in enumerate(parts):
+        run = Run(step_ms)
+        run.add(at(*range(4 * count + 3), series=str(number)))
+        given += run.windower.ready()
+    batches = list(gather(given, size * cells))
+
+    def rows(parts):
+        return [
+            row for p in parts for row in zip(p.headings, map(bytes, p.spans.values), strict=True)
+        ]
+
+    for kind in {part.kind for part in given}:
+        own = [batch for batch in batches if batch.kind == kind]
+        assert rows(own) == rows(part for part in given if part.kind == kind)
+        assert all(len(batch) == size for batch in own[:-1]) and len(own[-1]) <= size
+
+
+@pytest.mark.parametrize("end", ["caught up", "drain", "HOLD_S", "HELD_CELLS"])
+def test_on_a_backlog_windows_wait_for_more_but_not_for_ever(end, monkeypatch):
+    monkeypatch.setattr(feeder, "HOLD_S", 600)
+    direct = Feeder(lambda _: None, queued=False)
+    assert names(direct.feed(window("a"), hold=True)) == [] and direct.busy
+    if hasattr(feeder, end):
+        monkeypatch.setattr(feeder, end, 0)
+    done = direct.feed(window("b"), drain=end == "drain", hold=end != "caught up")
+    assert names(done) == ["ab"] and not direct.busy
 
 
 def test_windows_gather_while_the_model_is_busy_and_the_caller_does_not_wait():
