@@ -10,11 +10,14 @@ import math
 import os
 import platform
 import re
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
+from typing import TypeVar
 
 import torch
 
@@ -24,6 +27,8 @@ from dts_stream.model.span import GRAIN
 from dts_stream.model.view import Map
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Spans times channels in one pass. A CPU's must stay in its cache, yet be so long that threads
 # seldom meet at the interpreter's lock. A GPU's must fill it.
@@ -67,11 +72,15 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def passes(device: str, count: int, channels: int) -> list[slice]:
-    """`count` spans in even shares, as many for each thread, and of whole GRAINs where many."""
+def passes(device: str, count: int, channels: int, at_once: float = math.inf) -> list[slice]:
+    """`count` spans in even shares, as many for each thread, and of whole GRAINs where many.
+
+    All threads together get about `at_once` spans at most.
+    """
     most = _CHUNK_ROWS[torch.device(device).type] // max(channels, 4)
+    most = int(max(min(most, at_once / _threads(device)), 1))
     ways = max(min(_threads(device), count * channels // _FEWEST_ROWS), 1)
-    shares = math.ceil(count / most / ways) * ways
+    shares = min(math.ceil(count / most / ways) * ways, count)
     grain = GRAIN if count >= shares * GRAIN else 1
     grains = math.ceil(count / grain)
     edges = [grains * share // shares * grain for share in range(shares)]
@@ -81,6 +90,24 @@ def passes(device: str, count: int, channels: int) -> list[slice]:
 def in_chunks(device: str, chunks: list[slice], work: Callable[[slice], None]) -> None:
     with cores(device) as each:
         list(each(torch.no_grad()(work), chunks))
+
+
+def side_by_side(device: str, work: Callable[[slice], T], chunks: Sequence[slice]) -> Iterator[T]:
+    """The chunks' results in order. Each is made on one thread, a little before it is asked for."""
+    if (allowed := _threads(device)) == 1 or len(chunks) < allowed:
+        yield from map(work, chunks)
+        return
+    begun: deque[Future[T]] = deque()
+    try:
+        for chunk in chunks:
+            begun.append(_pool(allowed, os.getpid()).submit(work, chunk))
+            if len(begun) > 2 * allowed:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()
+    finally:
+        for each in begun:
+            each.cancel()
 
 
 @cache
@@ -118,4 +145,13 @@ def cores(device: torch.device | str) -> Iterator[Map]:
 @cache
 def _pool(size: int, process: int) -> ThreadPoolExecutor:
     """Kept, because a new thread's first batch is slow. A forked process needs its own."""
-    return ThreadPoolExecutor(size, "dts-model", torch.set_num_threads, (1,))
+    pool, started = ThreadPoolExecutor(size, "dts-model"), threading.Barrier(size)
+
+    def start(_: int) -> None:
+        torch.get_num_threads()  # a thread's first use of torch would undo the next line
+        torch.set_num_threads(1)
+        started.wait()
+
+    list(pool.map(start, range(size)))
+    torch.set_num_threads(size)  # which is also what the program's later threads start with
+    return pool

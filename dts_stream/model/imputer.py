@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -26,6 +27,7 @@ from dts_stream.model.devices import (
     keep_freed_memory,
     passes,
     pick_device,
+    side_by_side,
 )
 from dts_stream.model.estimate import Estimate
 from dts_stream.model.folder import BASE, ModelInfo, Reader
@@ -39,6 +41,8 @@ from dts_stream.model.span import AHEAD, HISTORY
 from dts_stream.model.variograms import Variograms
 from dts_stream.model.view import Map
 from dts_stream.windows.batch import cut
+
+T = TypeVar("T")
 
 _GENERATED_A_SEED = 128
 _RESIDENT = 4
@@ -106,6 +110,13 @@ class Imputer:
     def host_cores(self) -> AbstractContextManager[Map]:
         """For NumPy's work around a call, which would leave a GPU idle if one core did it."""
         return cores("cpu")
+
+    def share(self, work: Callable[[slice], T], count: int, at_once: int) -> Iterator[T]:
+        """`work` on `count` spans, a pass's worth at a time, with about `at_once` in hand at most.
+
+        The results come in order. A CPU's threads each do the whole of one, and so seldom wait.
+        """
+        return side_by_side(self.device, work, passes(self.device, count, self._widest, at_once))
 
     def climate(self, channel: int) -> Climate:
         """What is known in the long run of this channel's group."""
@@ -226,8 +237,11 @@ class Imputer:
             self.nowcast(values, np.zeros(1, int), np.ones_like(values[:, 0], bool), 1)
 
     def _in_chunks(self, count: int, work: Callable[[slice], None]) -> None:
-        widest = max(map(len, self.info.groups))
-        in_chunks(self.device, passes(self.device, count, widest), work)
+        in_chunks(self.device, passes(self.device, count, self._widest), work)
+
+    @property
+    def _widest(self) -> int:
+        return max(map(len, self.info.groups))
 
     def _tiles(self, own: slice, lookahead: int) -> Iterator[tuple[int, slice]]:
         """Split a window into pieces: each one's offset, and its place in the model's core.

@@ -64,17 +64,26 @@ def fill_rows(
 ) -> Iterator[Rows]:
     """Every step of the extents, through the windows that a stream has."""
     cutter, layout = Cutter(grid, model.info, config), layout_for(config, model.info)
-    layout = layout.near(model.info.context)
-    for spans, step, inside in _windows(cutter, layout, extents, progress):
+    windows = _Windows(cutter, layout.near(model.info.context), extents)
+
+    def work(chunk: slice) -> tuple[Rows, float]:
+        spans, step, inside = windows.cut(chunk)
         filled = fill_spans(model, spans, cutter.max_gaps, parts)
-        yield _rows(spans.series, step, inside, filled.estimate, filled)
+        rows = _rows(spans.series, step, inside, filled.estimate, filled)
+        return rows, chunk.stop / len(windows)
+
+    for rows, done in model.share(work, len(windows), _CHUNK_CELLS // windows.cells_each):
+        yield rows
+        if progress:
+            progress(done)
 
 
 def find_suspects(info: ModelInfo, grid: Grid, config: WindowConfig) -> np.ndarray:
     """(row, channel): the measurements that a fill marks, with no run of the network."""
     layout, (first, last) = layout_for(config, info).near(info.context), grid.runs(0)
     extents, found = Extents(grid.series[first], grid.step[first], grid.step[last] + 1), []
-    for spans, _, inside in _windows(Cutter(grid, info, config), layout, extents, None):
+    windows = _Windows(Cutter(grid, info, config), layout, extents)
+    for spans, _, inside in map(windows.cut, _chunks(len(windows), windows.cells_each, None)):
         view = View.of(spans.values, slice(0, layout.span), info.columns, spans.before)
         found.append(view.suspect(layout.own)[inside])
     return np.concatenate(found)
@@ -209,17 +218,24 @@ def _extents(grid: Grid, max_gap: int) -> Extents:
     return Extents(grid.series[first], grid.step[first], stop)
 
 
-def _windows(
-    cutter: Cutter, layout: Layout, extents: Extents, progress: Progress | None
-) -> Iterator[tuple[GridSpans, np.ndarray, np.ndarray]]:
-    """The extents' windows in chunks, with their steps, and which of those are in the extents."""
-    series, first, stop = extents
-    run, number = ranges(first // layout.window, (stop - 1) // layout.window + 1)
-    for chunk in _chunks(len(run), layout.span * cutter.grid.values.shape[1], progress):
-        at, start = run[chunk], number[chunk] * layout.window
+class _Windows:
+    """Those that cover some extents."""
+
+    def __init__(self, cutter: Cutter, layout: Layout, extents: Extents) -> None:
+        self._cutter, self._layout, self._extents = cutter, layout, extents
+        self.cells_each, size = layout.span * cutter.grid.values.shape[1], layout.window
+        self._run, self._number = ranges(extents.first // size, (extents.stop - 1) // size + 1)
+
+    def __len__(self) -> int:
+        return len(self._run)
+
+    def cut(self, chunk: slice) -> tuple[GridSpans, np.ndarray, np.ndarray]:
+        """Their spans, their steps, and which of those are in the extents."""
+        (series, first, stop), layout = self._extents, self._layout
+        at, start = self._run[chunk], self._number[chunk] * layout.window
         step = start[:, None] + np.arange(layout.window)
         inside = (step >= first[at, None]) & (step < stop[at, None])
-        yield cutter.spans(layout, series[at], start), step, inside
+        return self._cutter.spans(layout, series[at], start), step, inside
 
 
 def _chunks(count: int, cells_each: int, progress: Progress | None) -> Iterator[slice]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from dts_stream.model import kinds
 from dts_stream.model.folder import ModelInfo
 from dts_stream.windows.batch import Layout, Spans
 
+_KEPT_SERIES = 64  # whose measured steps are kept: each thread's windows come in order of series
+
 
 class Cutter:
-    """One grid, for one model and its settings."""
+    """One grid, for one model and its settings. Threads may share it."""
 
     def __init__(self, grid: Grid, info: ModelInfo, config: WindowConfig) -> None:
         config.check_channels(info.channels)
@@ -21,8 +24,7 @@ class Cutter:
         self._held = kinds.held(info.columns)
         first, last = grid.runs()
         self.longest = int((grid.step[last] - grid.step[first]).max()) + 1
-        self._series = -1  # whose measured rows are kept, since windows come in order of series
-        self._measured: dict[int, np.ndarray] = {}
+        self._measured = lru_cache(_KEPT_SERIES)(lambda _: dict[int, np.ndarray]())
 
     def spans(self, layout: Layout, series: np.ndarray, start: np.ndarray) -> "GridSpans":
         first = start - layout.context
@@ -31,9 +33,10 @@ class Cutter:
         for one in np.unique(series).tolist() if self._held else ():
             rows, own = np.flatnonzero(series == one), self.rows(one)
             for channel in self._held:
-                reports = self.grid.values[own, channel]
-                earlier = np.searchsorted(self.measured(one, channel), first[rows])
-                before[rows, channel] = np.r_[np.nan, reports[~np.isnan(reports)]][earlier]
+                reported = self.measured(one, channel)
+                earlier = np.searchsorted(reported, first[rows])
+                last = np.searchsorted(self.grid.step[own], reported[earlier[earlier > 0] - 1])
+                before[rows[earlier > 0], channel] = self.grid.values[own][last, channel]
         return GridSpans(layout, start, values, before, cutter=self, series=series)
 
     def rows(self, series: int) -> slice:
@@ -41,13 +44,11 @@ class Cutter:
 
     def measured(self, series: int, channel: int) -> np.ndarray:
         """The steps of a series at which a channel has a measurement."""
-        if series != self._series:
-            self._series, self._measured = series, {}
-        if channel not in self._measured:
+        if channel not in (kept := self._measured(series)):
             rows = self.rows(series)
             seen = ~np.isnan(self.grid.values[rows, channel])
-            self._measured[channel] = self.grid.step[rows][seen]
-        return self._measured[channel]
+            kept[channel] = self.grid.step[rows][seen]
+        return kept[channel]
 
 
 @dataclass(frozen=True)

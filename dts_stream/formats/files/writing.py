@@ -20,6 +20,7 @@ from dts_stream.formats.files.tables import PARQUET
 
 _SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
 TABLES = (*_SEPARATORS, *PARQUET, ".jsonl", ".ndjson")
+_ROW_GROUP_BYTES = 16 << 20  # at least, since readers are slow on many small ones
 _FORMULA = re.compile(rf"^(?![-+]?[\d.]+$)(?={FORMULA})")
 
 
@@ -50,7 +51,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_table(path: Path, chunks: Iterable[pa.Table]) -> None:
     """Write one or more chunks of a table, in the format that the path's suffix names."""
     check_target(path)
-    suffix, chunks = path.suffix.lower(), iter(chunks)
+    suffix, chunks = path.suffix.lower(), _joined(chunks)
     if suffix in _SEPARATORS:
         chunks = map(_for_spreadsheet, chunks)
     with replacing(path) as scratch, scratch.open("wb") as file:
@@ -77,6 +78,17 @@ def write_table(path: Path, chunks: Iterable[pa.Table]) -> None:
                 written.result()
                 written = behind.submit(writer.write_table, chunk)
             written.result()
+
+
+def _joined(chunks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held, size = [], 0
+    for chunk in chunks:
+        held.append(chunk)
+        if (size := size + chunk.nbytes) >= _ROW_GROUP_BYTES:
+            yield pa.concat_tables(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_tables(held)
 
 
 def _for_spreadsheet(table: pa.Table) -> pa.Table:
