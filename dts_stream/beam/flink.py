@@ -35,7 +35,7 @@ def split_options(args: Sequence[str], endless: bool) -> tuple[dict[str, Any], l
     parser = argparse.ArgumentParser("Flink options", add_help=False, allow_abbrev=False)
     parser.add_argument("--flink_conf", action="append", metavar="KEY=VALUE")
     parser.add_argument("--checkpointing_interval", type=int, default=10_000)
-    parser.add_argument("--parallelism", type=int, default=2)
+    parser.add_argument("--parallelism", type=int)
     parser.add_argument("--number_of_execution_retries", type=int, default=None if endless else 2)
     parser.add_argument("--execution_retry_delay", type=int, default=None if endless else 1000)
     parser.add_argument("--max_bundle_size", type=int, default=64)
@@ -84,7 +84,10 @@ class FlinkRunner(PipelineRunner):
         with self._resources as resources:
             folder = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="dts-flink-")))
             settings = _settings(values, folder)
-            if values["flink_master"] in _LOCAL:
+            local = values["flink_master"] in _LOCAL
+            # A local Flink's workers are threads, which only get in each other's way.
+            values["parallelism"] = values["parallelism"] or (1 if local else 2)
+            if local:
                 url = f"http://127.0.0.1:{settings['rest.bind-port']}"
                 values["flink_master"] = "[local]"
             else:

@@ -17,12 +17,14 @@ from dts_stream.stream import steps
 from dts_stream.stream.batching import gather
 from dts_stream.stream.live import LiveFiller
 from dts_stream.windows.readings import Heading
+from dts_stream.windows.rules import BATCH_CELLS
 from dts_stream.windows.windower import MOST_RETRIES
 
 if TYPE_CHECKING:
     from dts_stream.fleet.models import Models
 
-BATCH_WINDOWS = 256
+CALL_CELLS = 2 * BATCH_CELLS  # of spans; the model shares them evenly among its passes
+_LETTER_CELLS = 5000  # what a dead letter counts as, since it may be large
 
 
 class _Failures:
@@ -59,7 +61,7 @@ class Handler(ModelHandler[Work, Output, Any]):
 
     def __init__(self, models: list[str], config: Config, group: Config | None) -> None:
         super().__init__(
-            min_batch_size=BATCH_WINDOWS, max_batch_size=BATCH_WINDOWS, element_size_fn=_weight
+            min_batch_size=CALL_CELLS, max_batch_size=CALL_CELLS, element_size_fn=_weight
         )
         self._models, self._config, self._group = models, config, group
 
@@ -81,7 +83,7 @@ class Handler(ModelHandler[Work, Output, Any]):
             tickets=[work.ticket for work in batch if work.ticket],
             live=list(model.live_filler.process(work.live for work in batch if work.live)),
         )
-        for ready in gather(work.ready for work in batch if work.ready):
+        for ready in gather((work.ready for work in batch if work.ready), CALL_CELLS):
             messages, failed = steps.process(model.models, ready, self._config)
             output.windows += messages
             output.due_ms += [heading.due_ms for heading in ready.headings]
@@ -102,4 +104,5 @@ def _freeze_heap() -> None:
 
 
 def _weight(work: Work) -> int:
-    return len(work.live.ready if work.live else work.ready or work.dead_letters) or 1
+    ready = work.live.ready if work.live else work.ready
+    return ready.spans.values.size if ready else len(work.dead_letters) * _LETTER_CELLS or 1

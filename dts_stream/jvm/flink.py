@@ -15,6 +15,7 @@ ARTIFACTS = ("org.apache.beam:beam-runners-flink-1.20:2.77.0", *LOGGER)
 JVM_OPTIONS = (
     *(f"--add-opens=java.base/java.{name}=ALL-UNNAMED" for name in ("lang", "nio", "util")),
     "-XX:+UseSerialGC",
+    "-XX:TieredStopAtLevel=1",  # it only moves bytes, and the second compiler costs more than that
     "-XX:+ExitOnOutOfMemoryError",
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
 )

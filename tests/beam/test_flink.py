@@ -113,7 +113,7 @@ def start(tmp_path_factory, stack):
 def test_output_equals_the_embedded_workers_and_fill(start, fleet, topics):
     ours, theirs = topics(3), topics(3)
     fleet.send(ours)
-    run = start(fleet.model, ours, "--until-end")
+    run = start(fleet.model, ours, "--until-end", "--parallelism=2")
     assert run.process.wait(300) == 0 and own_lines(run.log.read_text()) == []
     fleet.check(ours.windows())
     config = theirs.config(input={"topic": ours.input})
@@ -134,7 +134,7 @@ def test_a_timer_flushes_a_silent_series_and_its_expiry_outlasts_the_run(
     assert flags == ["measured"] * 70 + ["imputed"] * 48 + ["missing"] * 10
     seen = scrape(run.metrics_port)
     assert seen["dts_window_latency_seconds_count"] >= 4 and seen["dts_guidance_strength_count"]
-    assert {vertex["parallelism"] for vertex in run.job()["vertices"]} >= {2}
+    assert {vertex["parallelism"] for vertex in run.job()["vertices"]} == {1}
     assert run.job("/checkpoints")["counts"]["completed"]
     sockets = (s for p in (run.process, *run.process.children()) for s in p.net_connections("tcp"))
     listening = [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN]
@@ -184,7 +184,7 @@ def test_a_killed_worker_a_savepoint_and_a_killed_run_lose_nothing(
     worker = new_worker()
     external = "--environment_type=EXTERNAL", f"--environment_config=127.0.0.1:{pool}"
     send()
-    run = start(model_dir, topics, *external)
+    run = start(model_dir, topics, *external, "--parallelism=2")
     run.until(topics.has_committed_all)
     taken = run.job("/checkpoints")["counts"]["total"]
     run.until(lambda: run.job("/checkpoints")["counts"]["completed"] > taken)
