@@ -33,13 +33,13 @@ class Cost(NamedTuple):
     peak_mb: float
 
 
-def write(path: Path, rows: int, series: int) -> None:
+def write(path: Path, rows: int, series: int, missing: float = MISSING) -> None:
     """In pieces, because a child's peak memory is never reported as less than its parent's."""
     writer = None
     for first in range(0, rows, _PIECE_ROWS):
         row = np.arange(first, min(first + _PIECE_ROWS, rows))
         values = wide_plant(len(row), CHANNELS, first)
-        lost = np.random.default_rng(first).random(values.shape) < MISSING
+        lost = np.random.default_rng(first).random(values.shape) < missing
         columns = {"time": (1_767_225_600 + row // series * 60).astype("datetime64[s]")}
         if series > 1:
             columns["series"] = np.char.add("pump-", (row % series).astype(str))

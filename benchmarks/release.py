@@ -2,7 +2,7 @@
 
 They take turns on one topic of 1,000 series, each on one torch thread, with a model that the
 release trained. The CPU time runs from after the imports to the last commit. For latency each has
-both cores, and gets half of the release's rate.
+both cores. It gets half of the release's rate, and then two whole steps a second.
 """
 
 import json
@@ -69,10 +69,15 @@ def main() -> None:
                     "metrics": {"port": 0},
                 }
                 rates.append(work.messages / float(python(tree, _RUN, model, json.dumps(settings))))
-            half = np.median(rates[::2]) / 2
-            waits = [latency_ms(bench, 1000, half, tree=each) for each in trees * LATENCY_TURNS]
-    for name, turns in (("released", waits[::2]), ("ours", waits[1::2])):
-        print(name, json.dumps({key: [round(each[key]) for each in turns] for key in turns[0]}))
+            loads = {"half load": (np.median(rates[::2]) / 2, 50), "whole steps": (2000, 1000)}
+            for load, (rate, at_once) in loads.items():
+                waits = [
+                    latency_ms(bench, 1000, rate, tree=each, at_once=at_once)
+                    for each in trees * LATENCY_TURNS
+                ]
+                for name, turns in (("released", waits[::2]), ("ours", waits[1::2])):
+                    figures = {key: [round(each[key]) for each in turns] for key in turns[0]}
+                    print(f"{load}, {name}:", json.dumps(figures), flush=True)
     pairs = np.array(rates).reshape(-1, 2)
     released, ours = np.median(pairs, axis=0).round()
     ratios = sorted((pairs[:, 1] / pairs[:, 0]).round(3).tolist())

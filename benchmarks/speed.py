@@ -140,12 +140,11 @@ def files() -> dict[str, Any]:
 
     figures: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        small, large, fleet, text, out, folder = (
-            Path(scratch, name)
-            for name in ("s.parquet", "l.parquet", "f.parquet", "l.csv", "out.parquet", "model")
-        )
+        small, large, half, fleet, out = (Path(scratch, f"{name}.parquet") for name in "slhfo")
+        text, folder = Path(scratch, "l.csv"), Path(scratch, "model")
         write(small, WINDOWS.window, 1)
         write(large, MILLION, 1)
+        write(half, MILLION, 1, missing=0.5)
         write(fleet, MILLION, 100_000)
         frame = pd.read_parquet(large)
         frame.to_csv(text, index=False)
@@ -160,6 +159,9 @@ def files() -> dict[str, Any]:
         rate = MILLION / (command("fill", large, *with_model, repeats=3) - start_up)
         figures["parquet_rows_per_s"], figures["saits_rows_per_s"] = rate, saits_rate(MILLION)
         figures["vs_saits"] = rate / figures["saits_rows_per_s"]
+        rate = MILLION / (command("fill", half, *with_model, repeats=3) - start_up)
+        figures["half_missing_rows_per_s"] = rate
+        figures["half_missing_vs_saits"] = rate / figures["saits_rows_per_s"]
         took = command("fill", text, "--model", folder, "--out", out.with_suffix(".csv"))
         figures["csv_rows_per_s"] = MILLION / (took - start_up)
         figures["fill_100000_series_s"] = command("fill", fleet, *with_model)
