@@ -91,11 +91,14 @@ class Models:
             return slot.model
 
     def note(self, ready: Ready, model: Imputer, max_gaps: "MaxGap") -> None:
-        """Audit these windows, and keep some to learn from."""
+        """Keep some of these windows to audit, and some to learn from."""
         kind_id = ready.kind.id
-        self._auditor.audit(kind_id, model, ready.spans, max_gaps)
+        self._auditor.choose(kind_id, model, ready.spans, max_gaps)
         if self._learner and not ready.kind.model:
             self._learner.note(ready, kind_id, self._auditor.recent_error(kind_id, model))
+
+    def audit(self) -> None:
+        self._auditor.audit()
 
     def close(self) -> None:
         self._closed.set()

@@ -4,8 +4,9 @@ import math
 import threading
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -56,9 +57,10 @@ class Auditor:
     def __init__(self, share: float) -> None:
         self._share, self._lock = share, threading.Lock()
         self._accounts: dict[tuple[str, str], _Account] = {}  # the newest used last
+        self._due: list[Callable[[], None]] = []
 
-    def audit(self, kind: str, model: "Imputer", spans: Spans, max_gap: MaxGap) -> None:
-        """Score a share of the windows, on copies. A window's own content decides if it is one.
+    def choose(self, kind: str, model: "Imputer", spans: Spans, max_gap: MaxGap) -> None:
+        """Copy a share of the windows for `audit`. A window's own content decides if it is one.
 
         A small fleet would take weeks to give a verdict that way, so a batch that has not filled
         in `BATCH_WAIT_S` is topped up with other windows.
@@ -81,17 +83,29 @@ class Auditor:
                 return
             firsts, copies, seeds = zip(*account.windows, strict=True)
             account.windows, account.deadline = [], now + BATCH_WAIT_S
+            chosen = Spans(spans.layout, np.array(firsts), np.stack(copies))
+            scoring = partial(score, model, chosen, seeds, max_gap)
+            self._due.append(partial(self._book, kind, model, account, scoring))
+
+    def audit(self) -> None:
+        """Score the batches that are full. It is a call of its own, so that output can go first."""
+        with self._lock:
+            due, self._due = self._due, []
+        for book in due:
+            book()
+
+    def _book(
+        self, kind: str, model: "Imputer", account: _Account, scoring: Callable[[], Scores]
+    ) -> None:
         with metrics.stage("audit"):
-            scores = score(
-                model, Spans(spans.layout, np.array(firsts), np.stack(copies)), seeds, max_gap
-            )
+            scores = scoring()
         totals = (each.sum(axis=0).tolist() for each in scores)
         for channel, *sums in zip(model.info.channels, *totals, strict=True):
             metrics.audited(kind, channel, *sums)
-        kept = _KEPT ** len(copies)
+        kept = _KEPT ** len(scores.error)
         account.error = kept * account.error + scores.error.sum()
         account.linear = kept * account.linear + scores.linear.sum()
-        account.scored += len(copies)
+        account.scored += len(scores.error)
         account.news = account.scored >= _TELLING
 
     def retire(self, kind: str, model: "Imputer") -> None:

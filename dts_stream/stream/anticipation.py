@@ -61,7 +61,7 @@ class Anticipator:
                     self._bytes += size
 
     def process(self, ready: Ready) -> steps.Processed:
-        """As `steps.process`."""
+        """As `steps.process`, but for the audit."""
         model, made = self._models.serving(ready.kind), dict[int, steps.Made]()
         for row, heading in enumerate(ready.headings if self._early else ()):
             if early := self._take(heading[:2]):

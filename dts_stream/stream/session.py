@@ -71,6 +71,7 @@ class Session:
     ) -> None:
         began, config = time.monotonic(), group.config
         self._config, self._group, self._consumer = config, group, consumer
+        self._models = models
         self._job, self._decoder = job, steps.new_decoder(config, catalogue)
         owned = sorted(key.partition for key in consumer.assignment())
         self._count = max(
@@ -208,6 +209,8 @@ class Session:
             metrics.latency(time.time() - np.array([each.due_ms for each in ready.headings]) / 1000)
             for heading in failed:
                 self._shards[shard_of(heading.series, self._count)].windower.retry([heading])
+        if not sent or self._source.full or drain:  # a burst's windows go first
+            self._models.audit()
         self._count_burst(sent)
 
     def _count_burst(self, windows: int) -> None:

@@ -130,7 +130,9 @@ def dead_letters(records: Sequence[Record], refused: dict[int, str]) -> list[Mes
 def process(models: "Models", ready: Ready, config: Config) -> Processed:
     """Fill and forecast a batch of windows, and encode them. The caller records the latency."""
     model = models.serving(ready.kind)
-    return deliver(models, model, ready, make(model, ready, config), config)
+    processed = deliver(models, model, ready, make(model, ready, config), config)
+    models.audit()
+    return processed
 
 
 def make(model: "Imputer", ready: Ready, config: Config) -> list[Made]:
@@ -156,7 +158,7 @@ def make(model: "Imputer", ready: Ready, config: Config) -> list[Made]:
 def deliver(
     models: "Models", model: "Imputer", ready: Ready, made: list[Made], config: Config
 ) -> Processed:
-    """Count and audit windows that are about to go out."""
+    """Count windows that are about to go out. The caller then lets the `models` audit."""
     step_ms, channels = ready.kind.schema
     metrics.delivered([each.counts for each in made])
     models.note(ready, model, config.windows.max_gaps(channels, step_ms))

@@ -32,7 +32,8 @@ def audited(imputer, *batches, share=1.0):
     auditor = audit.Auditor(share)
     metrics.model("pump", imputer.info.id, "cpu", imputer.info.channels)
     for batch in batches:
-        auditor.audit("pump", imputer, batch, CONFIG.max_gap)
+        auditor.choose("pump", imputer, batch, CONFIG.max_gap)
+        auditor.audit()
     return [
         sum(values(metrics.collect(), f"dts_audit_{name}_total", **labels))
         for name, labels in [
