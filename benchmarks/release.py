@@ -2,7 +2,7 @@
 
 They take turns on one topic of 1,000 series, each on one torch thread, with a model that the
 release trained. The CPU time runs from after the imports to the last commit. For latency each has
-both cores. It gets half of the release's rate, and then two whole steps a second.
+both cores. It gets half of the release's rate, and then whole steps, two and one a second.
 """
 
 import json
@@ -69,7 +69,11 @@ def main() -> None:
                     "metrics": {"port": 0},
                 }
                 rates.append(work.messages / float(python(tree, _RUN, model, json.dumps(settings))))
-            loads = {"half load": (np.median(rates[::2]) / 2, 50), "whole steps": (2000, 1000)}
+            loads = {
+                "half load": (np.median(rates[::2]) / 2, 50),
+                "two steps a second": (2000, 1000),
+                "one step a second": (1000, 1000),
+            }
             for load, (rate, at_once) in loads.items():
                 waits = [
                     latency_ms(bench, 1000, rate, tree=each, at_once=at_once)
