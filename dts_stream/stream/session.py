@@ -118,12 +118,13 @@ class Session:
     def read(self) -> Batch | None:
         source, rosters = self._source, [shard.windower.roster for shard in self._shards.values()]
         busy = self._feeder.busy or any(roster.closing for roster in rosters)
-        early = any(roster.nearing for roster in rosters) and self._anticipator.has_room()
+        # While the feeder is busy, a GPU's thread may be using the anticipator.
+        early = not busy and any(r.nearing for r in rosters) and self._anticipator.has_room()
         if not (busy or source.full):
             time.sleep(max(self._read_at + _PACE_S - time.monotonic(), 0))
         self._read_at = time.monotonic()
         records = source.poll(1 if busy else _IDLE_MS if early else POLL_MS)
-        if early and not (records or busy):
+        if early and not records:
             self._anticipator.prepare(p for s in self._shards.values() for p in s.upcoming())
         if not records and time.monotonic() < self._told_at + source.look_s and not source.finished:
             return None
