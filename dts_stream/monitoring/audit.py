@@ -84,8 +84,7 @@ class Auditor:
             firsts, copies, seeds = zip(*account.windows, strict=True)
             account.windows, account.deadline = [], now + BATCH_WAIT_S
             chosen = Spans(spans.layout, np.array(firsts), np.stack(copies))
-            scoring = partial(score, model, chosen, seeds, max_gap)
-            self._due.append(partial(self._book, kind, model, account, scoring))
+            self._due.append(partial(self._book, kind, account, model, chosen, seeds, max_gap))
 
     def audit(self) -> None:
         """Score the batches that are full. It is a call of its own, so that output can go first."""
@@ -95,17 +94,23 @@ class Auditor:
             book()
 
     def _book(
-        self, kind: str, model: "Imputer", account: _Account, scoring: Callable[[], Scores]
+        self,
+        kind: str,
+        account: _Account,
+        model: "Imputer",
+        spans: Spans,
+        seeds: Iterable[int],
+        max_gap: MaxGap,
     ) -> None:
         with metrics.stage("audit"):
-            scores = scoring()
+            scores = score(model, spans, seeds, max_gap)
         totals = (each.sum(axis=0).tolist() for each in scores)
         for channel, *sums in zip(model.info.channels, *totals, strict=True):
             metrics.audited(kind, channel, *sums)
-        kept = _KEPT ** len(scores.error)
+        kept = _KEPT ** len(spans)
         account.error = kept * account.error + scores.error.sum()
         account.linear = kept * account.linear + scores.linear.sum()
-        account.scored += len(scores.error)
+        account.scored += len(spans)
         account.news = account.scored >= _TELLING
 
     def retire(self, kind: str, model: "Imputer") -> None:
